@@ -1,0 +1,288 @@
+"""The options of `prepare`, defined once for the command line, plan files and the Python API."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from trtready.errors import InputError, choices
+
+StrPath = str | os.PathLike[str]
+Effect = Literal["graph", "engine", "checks", "none"]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """How an option is spelled and read. `affects` is the earliest result that depends on it."""
+
+    help: str
+    affects: Effect
+    read: Callable[[Any], Any]
+    metavar: str | None = None
+    many: bool = False
+    aliases: tuple[str, ...] = ()
+    allowed: tuple[str, ...] = ()
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("expected text")
+    return value
+
+
+def path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+        raise ValueError("expected a path")
+    return Path(os.path.expanduser(value))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
+
+
+def switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("expected true or false")
+    return value
+
+
+def whole(least: int, most: int = 2**31 - 1) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        if not re.fullmatch(r"\s*[0-9]{1,18}\s*", str(value)) or not least <= int(str(value)) <= most:
+            raise ValueError(f"expected a whole number from {least} to {most}")
+        return int(str(value))
+
+    return read
+
+
+def mebibytes(value: object) -> int:
+    """Read a size as trtexec does: a bare number counts MiB."""
+    match = re.fullmatch(r"\s*([0-9]{1,12}(?:\.[0-9]+)?)\s*(?:([MG])i?B?)?\s*", str(value), re.IGNORECASE)
+    if not match:
+        raise ValueError("expected a size such as 512M or 4G")
+    return round(float(match[1]) * (1024 if (match[2] or "M").upper() == "G" else 1))
+
+
+def tolerance(value: object) -> str:
+    number = float(str(value).rpartition(":")[2])
+    if not 0 <= number < float("inf"):
+        raise ValueError("expected a number that is not negative")
+    return str(value)
+
+
+def capability(value: object) -> int:
+    """Read 8.9, 89 or sm_89."""
+    match = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])", str(value).strip().lower())
+    if not match:
+        raise ValueError("expected a compute capability such as 8.9")
+    return int(match[1] + match[2])
+
+
+def _spec(
+    help: str,
+    affects: Effect,
+    read: Callable[[Any], Any] = text,
+    metavar: str | None = None,
+    *,
+    many: bool = False,
+    aliases: tuple[str, ...] = (),
+    allowed: tuple[str, ...] = (),
+) -> dict[str, Spec]:
+    return {"spec": Spec(help, affects, read, metavar, many, aliases, allowed)}
+
+
+def _shapes(help: str, *aliases: str) -> dict[str, Spec]:
+    return _spec(help, "graph", text, "SHAPES", many=True, aliases=aliases)
+
+
+PRECISIONS = ("fp32", "fp16", "bf16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Every option of `prepare`. Values are checked and normalised on construction: paths become `Path`."""
+
+    output: StrPath | None = field(
+        default=None,
+        metadata=_spec("Output folder. Default: ./<model stem>.trtready.", "none", path, "DIR", aliases=("-o",)),
+    )
+    target: str = field(
+        default="auto",
+        metadata=_spec(
+            "Which TensorRT to build for. auto: classic if it is installed, else TensorRT for RTX.",
+            "graph",
+            allowed=("auto", "tensorrt", "rtx"),
+        ),
+    )
+    min_shapes: Sequence[str] = field(
+        default=(), metadata=_shapes("Smallest input shapes: a:1x3x224x224,b:1x8.", "--minShapes", "--trt-min-shapes")
+    )
+    opt_shapes: Sequence[str] = field(
+        default=(), metadata=_shapes("The input shapes to tune for.", "--optShapes", "--trt-opt-shapes")
+    )
+    max_shapes: Sequence[str] = field(
+        default=(), metadata=_shapes("Largest input shapes.", "--maxShapes", "--trt-max-shapes")
+    )
+    shapes: Sequence[str] = field(
+        default=(), metadata=_shapes("One shape per input, as min, opt and max.", "--input-shapes")
+    )
+    dim: Sequence[str] = field(
+        default=(),
+        metadata=_spec(
+            "Range of a dimension by name: batch=1:8:32. One number fixes it.", "graph", text, "NAME=SIZES", many=True
+        ),
+    )
+    profile: Sequence[str] = field(
+        default=(),
+        metadata=_spec(
+            "One of several profiles in the engine, as dimension ranges: sequence=1,past=1:64:512.",
+            "graph",
+            text,
+            "RANGES",
+            many=True,
+        ),
+    )
+    dynamic_batch: bool = field(
+        default=False, metadata=_spec("Free the first axis of a model exported with a fixed batch.", "graph", switch)
+    )
+    inputs: Sequence[StrPath] = field(
+        default=(),
+        metadata=_spec(
+            "Real inputs: .npz, .npy, Polygraphy's JSON or a test_data_set_N folder.",
+            "graph",
+            path,
+            "FILE",
+            many=True,
+            aliases=("--load-inputs",),
+        ),
+    )
+    outputs: Sequence[str] = field(
+        default=(), metadata=_spec("Cut the graph at these tensors.", "graph", text, "NAMES", many=True)
+    )
+    surgery: StrPath | None = field(
+        default=None,
+        metadata=_spec("A script whose edit(graph) changes an onnx-graphsurgeon graph first.", "graph", path, "FILE"),
+    )
+    size_limit: int | None = field(
+        default=None,
+        metadata=_spec("Bound for a size computed from data, where the builder needs one.", "graph", whole(1), "N"),
+    )
+    skip_rule: Sequence[str] = field(
+        default=(), metadata=_spec("Switch off a repair by name.", "graph", text, "RULE", many=True)
+    )
+    precision: str | None = field(
+        default=None,
+        metadata=_spec("Floating-point type to compute in. Default: the model's own.", "graph", allowed=PRECISIONS),
+    )
+    io_precision: str | None = field(
+        default=None,
+        metadata=_spec("Type of floating-point inputs and outputs. Default: their own.", "graph", allowed=PRECISIONS),
+    )
+    keep_fp32: Sequence[str] = field(
+        default=(),
+        metadata=_spec(
+            "Keep nodes in float32 whose name or operator matches this glob.", "graph", text, "PATTERN", many=True
+        ),
+    )
+    build: bool = field(default=True, metadata=_spec("Do not build an engine.", "engine", switch))
+    verify: bool = field(default=True, metadata=_spec("Do not compare outputs.", "checks", switch))
+    parse_check: bool = field(
+        default=True, metadata=_spec("Do not read TensorRT's parsed network back and compare it.", "checks", switch)
+    )
+    benchmark: bool = field(default=True, metadata=_spec("Do not time the result.", "none", switch))
+    rtol: Sequence[str | float] = field(
+        default=(),
+        metadata=_spec("Relative tolerance, for all outputs or one.", "checks", tolerance, "[OUTPUT:]X", many=True),
+    )
+    atol: Sequence[str | float] = field(
+        default=(),
+        metadata=_spec("Absolute tolerance, for all outputs or one.", "checks", tolerance, "[OUTPUT:]X", many=True),
+    )
+    require_gpu: bool = field(
+        default=False, metadata=_spec("Fail where a GPU stage would be skipped.", "checks", switch)
+    )
+    plugin: Sequence[StrPath] = field(
+        default=(),
+        metadata=_spec("Load a TensorRT plugin library.", "graph", path, "LIB", many=True, aliases=("--plugins",)),
+    )
+    device: int = field(default=0, metadata=_spec("Index of the GPU to use.", "none", whole(0), "N"))
+    workspace: int | str | None = field(
+        default=None, metadata=_spec("Builder scratch memory: MiB, or 4G.", "engine", mebibytes, "SIZE")
+    )
+    optimization_level: int | None = field(
+        default=None,
+        metadata=_spec("Builder effort, 0 to 5.", "engine", whole(0, 5), "N", aliases=("--builderOptimizationLevel",)),
+    )
+    timing_cache: StrPath | None = field(
+        default=None,
+        metadata=_spec("Read and update this timing cache.", "none", path, "FILE", aliases=("--timingCacheFile",)),
+    )
+    version_compatible: bool = field(
+        default=False,
+        metadata=_spec(
+            "Build a plan that later TensorRT releases load.", "engine", switch, aliases=("--versionCompatible",)
+        ),
+    )
+    hardware_compatible: str | None = field(
+        default=None,
+        metadata=_spec("Build a plan that other GPUs load.", "engine", allowed=("ampere+", "same-compute-capability")),
+    )
+    compute_capability: Sequence[str | int | float] = field(
+        default=(),
+        metadata=_spec("GPU generation to build for with RTX, such as 8.9.", "engine", capability, "CC", many=True),
+    )
+    tf32: bool = field(
+        default=True, metadata=_spec("Build a strict float32 engine.", "engine", switch, aliases=("--noTF32",))
+    )
+    timeout: int | None = field(
+        default=None, metadata=_spec("Give up on a build or a check after this long.", "none", whole(1), "SECONDS")
+    )
+    cache: bool = field(default=False, metadata=_spec("Reuse and keep results in the cache.", "none", switch))
+    triton: StrPath | None = field(
+        default=None, metadata=_spec("Write the engine into this Triton model repository.", "none", path, "REPO")
+    )
+
+    def __post_init__(self) -> None:
+        for name, spec in SPECS.items():
+            value = getattr(self, name)
+            try:
+                object.__setattr__(self, name, _normalise(value, spec))
+            except ValueError as error:
+                raise InputError(f"{flag(name)} {value!r}: {error}") from None
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> "Options":
+        """Refuse a wrong key with the nearest right one."""
+        for key in values:
+            if key not in SPECS:
+                raise InputError(f"no option {key!r}: {choices(key, SPECS)}")
+        return cls(**values)
+
+    def changed(self) -> dict[str, Any]:
+        """The options that differ from their defaults, as JSON values."""
+
+        def plain(value: object) -> object:
+            if isinstance(value, tuple):
+                return [plain(item) for item in value]
+            return str(value) if isinstance(value, Path) else value
+
+        return {f.name: plain(getattr(self, f.name)) for f in fields(self) if getattr(self, f.name) != f.default}
+
+
+SPECS: dict[str, Spec] = {f.name: f.metadata["spec"] for f in fields(Options)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _normalise(value: object, spec: Spec) -> object:
+    if spec.many:
+        given = value if isinstance(value, list | tuple) else () if value is None else (value,)
+        return tuple(map(spec.read, given))
+    if value is None:
+        return None
+    value = spec.read(value)
+    if spec.allowed:
+        value = str(value).strip().lower()
+        if value not in spec.allowed:
+            raise ValueError(choices(value, spec.allowed))
+    return value

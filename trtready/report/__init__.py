@@ -1,0 +1,75 @@
+"""Findings as plain data. `Report` is what `report.json` holds."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trtready.report.findings import Blocker, Boundary, Comparison, Divergence, Profile, Repair, Stage
+from trtready.report.precision import Precision
+from trtready.report.timing import Benchmark
+from trtready.version import __version__
+
+SCHEMA_VERSION = 1
+Status = Literal["ready", "prepared", "blocked", "mismatch"]
+
+
+@dataclass
+class Source:
+    """The model that was read, and its size before and after."""
+
+    path: str = ""
+    opset: int = 0
+    nodes: int = 0
+    prepared_nodes: int = 0
+
+
+@dataclass
+class Engine:
+    """The engine that was built, and where it can run."""
+
+    builder: str
+    version: str
+    runs_on: str
+    bytes: int
+    gpu: str | None = None
+    compute_capabilities: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    """The result of `prepare`, `check` or `verify`."""
+
+    schema_version: int = SCHEMA_VERSION
+    status: Status = "prepared"
+    verdict: str = ""
+    machine_fault: str | None = None
+    target: str = ""
+    source: Source = field(default_factory=Source)
+    folder: str | None = None
+    stages: list[Stage] = field(default_factory=list)
+    repairs: list[Repair] = field(default_factory=list)
+    blockers: list[Blocker] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    inputs: list[Boundary] = field(default_factory=list)
+    outputs: list[Boundary] = field(default_factory=list)
+    profiles: list[Profile] = field(default_factory=list)
+    dims: list[dict[str, list[int]]] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    divergence: Divergence | None = None
+    precision: Precision | None = None
+    engine: Engine | None = None
+    benchmark: Benchmark | None = None
+    trtexec: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=lambda: {"trtready": __version__})
+    hashes: dict[str, str] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
+    cached: bool = False
+
+    @property
+    def exit_status(self) -> int:
+        if self.status in ("blocked", "mismatch"):
+            return 1
+        return 3 if self.machine_fault else 0
+
+    def stage(self, name: str) -> Stage | None:
+        return next((stage for stage in self.stages if stage.name == name), None)
