@@ -1,0 +1,206 @@
+"""Which TensorRT is installed, which GPUs answer, and whether the two can work together."""
+
+import importlib.metadata
+import importlib.util
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from trtready.backends.child import Child, ChildError
+from trtready.errors import InputError, MachineError
+from trtready.options import Options
+
+Target = Literal["tensorrt", "rtx"]
+
+MODULES: dict[Target, str] = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+TITLES: dict[Target, str] = {"tensorrt": "TensorRT", "rtx": "TensorRT for RTX"}
+INSTALL: dict[Target, str] = {"tensorrt": "pip install 'trtready[tensorrt]'", "rtx": "pip install tensorrt-rtx"}
+RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
+OLDEST_CAPABILITY = 75
+CUDA_MAJOR = 13
+
+_DISTRIBUTIONS: dict[Target, tuple[str, ...]] = {
+    "tensorrt": ("tensorrt", "tensorrt-cu13", "tensorrt-cu12"),
+    "rtx": ("tensorrt-rtx", "tensorrt-rtx-cu13", "tensorrt-rtx-cu12"),
+}
+_SECONDS_TO_ANSWER = 60
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A card that CUDA can use. `index` is CUDA's ordinal, and `capability` 89 means 8.9."""
+
+    index: int
+    name: str
+    capability: int
+    memory_mib: int
+
+    def __str__(self) -> str:
+        return f"{self.name} (compute capability {dotted(self.capability)})"
+
+
+@dataclass(frozen=True)
+class Driver:
+    """What the NVIDIA driver says. `fault` is set when a card is there and does not answer."""
+
+    gpus: list[Gpu] = field(default_factory=list)
+    version: str = ""
+    cuda: int = 0
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`gpu` is the card that engines run on. Without one, `why_not` gives the reason for skipping GPU stages."""
+
+    target: Target
+    gpu: Gpu | None
+    why_not: str = ""
+
+
+def dotted(capability: int) -> str:
+    return f"{capability // 10}.{capability % 10}"
+
+
+def is_installed(target: Target) -> bool:
+    """A folder that merely has the module's name, such as a project's `tensorrt/`, does not count."""
+    spec = importlib.util.find_spec(MODULES[target])
+    return spec is not None and spec.origin is not None
+
+
+def installed_version(target: Target) -> str:
+    """Empty when no package records one."""
+    for name in _DISTRIBUTIONS[target]:
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return ""
+
+
+def choose_target(asked: str) -> Target:
+    """Resolve `--target` from the installed packages alone: no import, and no question to the GPU."""
+    if asked == "auto":
+        return "tensorrt" if is_installed("tensorrt") else "rtx"
+    return "tensorrt" if asked == "tensorrt" else "rtx"
+
+
+def on_device(device: int) -> dict[str, str]:
+    """The environment in which a child sees the chosen GPU alone, as its device 0."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return {"CUDA_VISIBLE_DEVICES": str(device)}
+    return {"CUDA_VISIBLE_DEVICES": "".join(visible.split(",")[device : device + 1])}
+
+
+def ask_driver() -> Driver:
+    with Child(timeout=_SECONDS_TO_ANSWER) as child:
+        try:
+            return child.call(_ask_driver)
+        except ChildError as error:
+            return Driver(fault=str(error))
+
+
+def probe(target: Target, options: Options) -> Machine:
+    """Raise MachineError, with the way out, unless this machine can build what the options ask for."""
+    check_options(target, options)
+    if not is_installed(target):
+        raise MachineError(
+            f"{TITLES[target]} is not installed: run `{INSTALL[target]}` (Linux or Windows), or pass --no-build"
+        )
+    return judge(target, options, ask_driver())
+
+
+def check_options(target: Target, options: Options) -> None:
+    """Refuse build options that the target does not have."""
+    if target == "tensorrt" and options.compute_capability:
+        raise InputError(
+            "--compute-capability is for --target rtx: classic TensorRT builds for the GPU that it runs on"
+        )
+    if target == "rtx" and (options.hardware_compatible or options.version_compatible):
+        flag = "--hardware-compatible" if options.hardware_compatible else "--version-compatible"
+        raise InputError(
+            f"{flag} is for --target tensorrt: an RTX engine loads in its own release only, "
+            "on the GPUs named by --compute-capability"
+        )
+    for capability in map(int, options.compute_capability):
+        if capability not in RTX_CAPABILITIES:
+            raise InputError(
+                f"TensorRT for RTX cannot build for compute capability {dotted(capability)}: choose from "
+                f"{', '.join(map(dotted, RTX_CAPABILITIES))}, or use --target tensorrt on that GPU"
+            )
+    for library in options.plugin:
+        if not Path(library).is_file():
+            raise InputError(f"--plugin {library}: no such file")
+
+
+def judge(target: Target, options: Options, driver: Driver) -> Machine:
+    """Decide from the driver's answer whether to build, and whether the engine can run here."""
+    build_only = "To build without running the engine, set CUDA_VISIBLE_DEVICES=-1"
+    if driver.fault:
+        way_out = build_only if target == "rtx" else "Or pass --no-build"
+        raise MachineError(f"the NVIDIA GPU does not answer ({driver.fault}): run `trtready doctor`. {way_out}")
+    if not driver.gpus:
+        if target == "tensorrt":
+            raise MachineError(
+                "classic TensorRT needs an NVIDIA GPU to build, and none was found: "
+                "pass --no-build and build on the server, or use --target rtx"
+            )
+        return _without_gpu(target, options, "no NVIDIA GPU was found")
+    if options.device >= len(driver.gpus):
+        cards = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in driver.gpus)
+        raise MachineError(f"--device {options.device}: this machine has only GPU {cards}")
+    gpu = driver.gpus[options.device]
+    named = [int(capability) for capability in options.compute_capability]
+    if named and gpu.capability not in named:
+        return _without_gpu(target, options, f"the engine is built for other GPUs than this {gpu}")
+    if gpu.capability < OLDEST_CAPABILITY:
+        raise MachineError(
+            f"{TITLES[target]} needs compute capability {dotted(OLDEST_CAPABILITY)} or later, not this {gpu}: "
+            "pass --no-build, or build for another card with --target rtx --compute-capability 8.9"
+        )
+    if target == "rtx" and gpu.capability not in RTX_CAPABILITIES:
+        raise MachineError(
+            f"TensorRT for RTX does not support this {gpu}: run `{INSTALL['tensorrt']}` and use --target tensorrt, "
+            "or build for another card with --compute-capability"
+        )
+    if driver.cuda < CUDA_MAJOR:
+        raise MachineError(
+            f"NVIDIA driver {driver.version} supports CUDA {driver.cuda}, and CUDA {CUDA_MAJOR} is needed: "
+            "install driver 580 or later" + (f". {build_only}" if target == "rtx" else "")
+        )
+    return Machine(target, gpu)
+
+
+def _without_gpu(target: Target, options: Options, reason: str) -> Machine:
+    if options.require_gpu:
+        raise MachineError(f"--require-gpu was given, but {reason}: run `trtready doctor`")
+    return Machine(target, None, reason)
+
+
+def _ask_driver() -> Driver:
+    """NVML says whether there is a driver. CUDA lists the cards, in the order that `--device` counts them."""
+    if importlib.util.find_spec("pynvml") is None or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return Driver()
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        version, cards = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            present = Path("/dev/nvidiactl").exists()
+        else:
+            present = error.value != pynvml.NVML_ERROR_DRIVER_NOT_LOADED or _card_on_bus()
+        return Driver(fault=str(error) if present else "")
+    cuda = pynvml.nvmlSystemGetCudaDriverVersion() // 1000
+    if not cards:
+        return Driver(version=version, cuda=cuda)
+    from trtready.backends.device import visible_cards
+
+    return Driver([Gpu(index, *card) for index, card in enumerate(visible_cards())], version, cuda)
+
+
+def _card_on_bus() -> bool:
+    return any(path.read_text().strip() == "0x10de" for path in Path("/sys/bus/pci/devices").glob("*/vendor"))

@@ -1,0 +1,143 @@
+"""Every difference between TensorRT 10, TensorRT 11 and TensorRT for RTX. Runs in a child process."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from trtready.backends.machine import INSTALL, MODULES, TITLES, Target
+from trtready.errors import InputError, MachineError
+from trtready.options import Options, StrPath
+
+_TYPE_NAMES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BF16": "bfloat16",
+    "FP8": "float8_e4m3fn",
+    "FP4": "float4_e2m1fn",
+    "E8M0": "float8_e8m0fnu",
+}
+_COMPATIBILITY = {"ampere+": "AMPERE_PLUS", "same-compute-capability": "SAME_COMPUTE_CAPABILITY"}
+
+
+def type_name(dtype: Any) -> str:
+    """The name of a TensorRT type in NumPy and ml_dtypes."""
+    return _TYPE_NAMES.get(dtype.name, str(dtype.name).lower())
+
+
+class Library:
+    """One TensorRT, with its plugins loaded. TensorRT gives the reason for a failure only to its logger."""
+
+    def __init__(self, target: Target, plugins: Sequence[StrPath]) -> None:
+        try:
+            trt = importlib.import_module(MODULES[target])
+        except (ImportError, OSError, RuntimeError) as error:
+            raise MachineError(f"{TITLES[target]} does not load ({error}): run `{INSTALL[target]}`") from None
+        self.trt: Any = trt
+        self.target = target
+        self.version = str(trt.__version__)
+        self.lines: list[str] = []
+        self.errors: list[str] = []
+        lines, errors = self.lines, self.errors
+
+        class Logger(trt.ILogger):  # type: ignore[name-defined,misc]
+            def log(self, severity: Any, message: str) -> None:
+                if severity.name != "VERBOSE":
+                    lines.append(f"[{severity.name[0]}] {message}")
+                if severity.name in ("ERROR", "INTERNAL_ERROR"):
+                    errors.append(message)
+
+        self.logger = Logger()
+        trt.init_libnvinfer_plugins(self.logger, "")
+        for path in plugins:
+            self._load_plugin(Path(path).resolve())
+
+    def _load_plugin(self, path: Path) -> None:
+        """Older libraries register themselves as they load. Newer ones export their creators."""
+        try:
+            loaded = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise InputError(f"--plugin {path.name} does not load: {error}") from None
+        if hasattr(loaded, "getCreators") or hasattr(loaded, "getPluginCreators"):
+            self.trt.get_plugin_registry().load_library(str(path))
+
+    def take_errors(self) -> list[str]:
+        errors, self.errors[:] = list(self.errors), []
+        return errors
+
+    @functools.cached_property
+    def builder(self) -> Any:
+        try:
+            return self.trt.Builder(self.logger)
+        except TypeError:
+            reason = "; ".join(self.take_errors()) or "no GPU answers"
+            raise MachineError(f"{TITLES[self.target]} cannot start ({reason}): run `trtready doctor`") from None
+
+    def new_network(self) -> Any:
+        """Strong typing is optional in TensorRT 10, and always on elsewhere."""
+        return self.builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+
+    def new_config(self, options: Options) -> Any:
+        trt, config = self.trt, self.builder.create_builder_config()
+        if not options.tf32:
+            config.clear_flag(trt.BuilderFlag.TF32)
+        if options.workspace is not None:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, int(options.workspace) << 20)
+        if options.optimization_level is not None:
+            config.builder_optimization_level = options.optimization_level
+        if options.version_compatible:
+            config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+        if options.hardware_compatible:
+            level = _COMPATIBILITY[options.hardware_compatible]
+            config.hardware_compatibility_level = getattr(trt.HardwareCompatibilityLevel, level)
+        if capabilities := sorted(set(options.compute_capability)):
+            config.num_compute_capabilities = len(capabilities)
+            for index, capability in enumerate(capabilities):
+                if not config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), index):
+                    raise InputError(f"--compute-capability {capability}: {'; '.join(self.take_errors())}")
+        return config
+
+    @contextlib.contextmanager
+    def timing_cache(self, config: Any, file: StrPath | None) -> Iterator[None]:
+        """Read the cache before a build and replace it whole afterwards. RTX times nothing while it builds."""
+        if file is None or self.target == "rtx":
+            yield
+            return
+        path = Path(file)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stored = path.read_bytes() if path.exists() else b""
+        except OSError as error:
+            raise InputError(f"--timing-cache {path}: {error.strerror}") from None
+        cache = config.create_timing_cache(stored)
+        if cache is None or not config.set_timing_cache(cache, ignore_mismatch=False):
+            raise InputError(f"--timing-cache {path} is not a timing cache of this TensorRT and GPU: name a new file")
+        yield
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as new:
+            new.write(config.get_timing_cache().serialize())
+        Path(new.name).chmod(0o644)
+        os.replace(new.name, path)  # noqa: PTH105
+
+    def new_runtime(self, trusted: bool) -> Any:
+        """A version-compatible plan carries code, which TensorRT runs only when told to trust it."""
+        runtime = self.trt.Runtime(self.logger)
+        if trusted:
+            runtime.engine_host_code_allowed = True
+        return runtime
+
+    def new_context(self, engine: Any) -> Any:
+        """RTX compiles kernels for new shapes in the background unless told to do so at once."""
+        if self.target != "rtx":
+            return engine.create_execution_context()
+        config = engine.create_runtime_config()
+        config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        return engine.create_execution_context(config)
+
+    def can_capture(self, context: Any, stream: int) -> bool:
+        """Classic TensorRT cannot be asked: there, a capture is simply tried."""
+        return self.target != "rtx" or bool(context.is_stream_capturable(stream))
