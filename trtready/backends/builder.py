@@ -9,7 +9,7 @@ from trtready.backends import building
 from trtready.backends.building import Parsed, Port, Progress
 from trtready.backends.child import Child, ChildDied, ChildError
 from trtready.backends.faults import Fault, clean
-from trtready.backends.machine import RTX_CAPABILITIES, TITLES, Gpu, Target, dotted, on_device
+from trtready.backends.machine import RTX_CAPABILITIES, TITLES, Gpu, Target, dotted, on_device, rtx_capabilities
 from trtready.errors import MachineError, TrtreadyError
 from trtready.options import Options
 from trtready.report import Engine
@@ -74,7 +74,9 @@ class Builder:
         """Build the model that was parsed last. Without a path, the engine is thrown away."""
         self._listener = listener
         try:
-            faults, size = self._call(building.build, profiles, engine and engine.absolute(), listener is not None)
+            faults, size = self._call(
+                building.build, profiles, engine and engine.absolute(), self.gpu, listener is not None
+            )
         except ChildError as error:
             faults, size = [self._crash("builder", error)], 0
         return Built(faults, None if faults else self._describe(size))
@@ -133,8 +135,7 @@ class Builder:
     def _describe(self, size: int) -> Engine:
         options, version = self._options, self._version
         if self.target == "rtx":
-            # With none named, RTX builds for Ampere and later.
-            capabilities = sorted(set(map(int, options.compute_capability))) or list(RTX_CAPABILITIES[1:])
+            capabilities = rtx_capabilities(options, self.gpu) or list(RTX_CAPABILITIES[1:])
             where = (
                 f"TensorRT for RTX {version} on compute capability {', '.join(map(dotted, capabilities))}; "
                 "not classic TensorRT or Triton"

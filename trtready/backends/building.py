@@ -6,7 +6,7 @@ from typing import Any
 
 from trtready.backends.child import tell
 from trtready.backends.faults import Fault, clean, named_in, nodes_of
-from trtready.backends.machine import Target
+from trtready.backends.machine import Gpu, Target
 from trtready.backends.trt import Library, type_name
 from trtready.errors import MachineError
 from trtready.options import Options
@@ -71,10 +71,12 @@ def parse(model: Path) -> Parsed:
     return Parsed([], list(map(_port, _inputs(network))), list(map(_port, _outputs(network))), network.num_layers)
 
 
-def build(profiles: list[Profile], engine: Path | None, report_progress: bool) -> tuple[list[Fault], int]:
+def build(
+    profiles: list[Profile], engine: Path | None, gpu: Gpu | None, report_progress: bool
+) -> tuple[list[Fault], int]:
     """Return the faults and the engine's size."""
     library, network = _State.library, _State.network
-    config = library.new_config(_State.options)
+    config = library.new_config(_State.options, gpu)
     for profile in profiles or [{}]:
         ranges = library.builder.create_optimization_profile()
         for tensor in _inputs(network):

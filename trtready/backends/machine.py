@@ -94,6 +94,12 @@ def on_device(device: int) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": "".join(visible.split(",")[device : device + 1])}
 
 
+def rtx_capabilities(options: Options, gpu: Gpu | None) -> list[int]:
+    """What to name to RTX. With none named it builds for Ampere and later, so a Turing card must be named."""
+    named = sorted(set(map(int, options.compute_capability)))
+    return named or ([OLDEST_CAPABILITY] if gpu and gpu.capability == OLDEST_CAPABILITY else [])
+
+
 def ask_driver() -> Driver:
     with Child(timeout=_SECONDS_TO_ANSWER) as child:
         try:

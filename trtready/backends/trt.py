@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtready.backends.machine import INSTALL, MODULES, TITLES, Target
+from trtready.backends.machine import INSTALL, MODULES, TITLES, Gpu, Target, rtx_capabilities
 from trtready.errors import InputError, MachineError
 from trtready.options import Options, StrPath
 
@@ -82,7 +82,7 @@ class Library:
         """Strong typing is optional in TensorRT 10, and always on elsewhere."""
         return self.builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
-    def new_config(self, options: Options) -> Any:
+    def new_config(self, options: Options, gpu: Gpu | None) -> Any:
         trt, config = self.trt, self.builder.create_builder_config()
         if not options.tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
@@ -95,7 +95,7 @@ class Library:
         if options.hardware_compatible:
             level = _COMPATIBILITY[options.hardware_compatible]
             config.hardware_compatibility_level = getattr(trt.HardwareCompatibilityLevel, level)
-        if capabilities := sorted(set(options.compute_capability)):
+        if self.target == "rtx" and (capabilities := rtx_capabilities(options, gpu)):
             config.num_compute_capabilities = len(capabilities)
             for index, capability in enumerate(capabilities):
                 if not config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), index):
