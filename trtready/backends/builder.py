@@ -10,7 +10,8 @@ from trtready.backends.building import Parsed, Port, Progress
 from trtready.backends.child import Child, ChildDied, ChildError
 from trtready.backends.faults import Fault, clean
 from trtready.backends.machine import RTX_CAPABILITIES, TITLES, Gpu, Target, dotted, on_device, rtx_capabilities
-from trtready.errors import MachineError, TrtreadyError
+from trtready.backends.readback.network import Unreadable
+from trtready.errors import MachineError
 from trtready.options import Options
 from trtready.report import Engine
 from trtready.report.findings import Profile
@@ -19,10 +20,6 @@ __all__ = ["Builder", "Built", "Fault", "Parsed", "Port", "Progress", "Unreadabl
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-class Unreadable(TrtreadyError):
-    """A parsed network cannot be read back. The message names the layer."""
 
 
 @dataclass
@@ -82,11 +79,14 @@ class Builder:
         return Built(faults, None if faults else self._describe(size))
 
     def read_back(self, destination: Path) -> None:
-        """Write the parsed network as an ONNX model, which must lie in the parsed model's folder to find its weights."""
+        """Write the parsed network as an ONNX model, which finds its weights only in the parsed model's folder."""
+        from trtready.backends.readback.translate import write_model
+
         try:
-            self._call(building.read_back, destination.absolute())
+            network = self._call(building.read_network)
         except ChildError as error:
             raise Unreadable(f"the network cannot be read back: {error}") from None
+        write_model(network, destination)
 
     def close(self) -> None:
         self._child.close()

@@ -7,6 +7,8 @@ from typing import Any
 from trtready.backends.child import tell
 from trtready.backends.faults import Fault, clean, named_in, nodes_of
 from trtready.backends.machine import Gpu, Target
+from trtready.backends.readback.network import Network
+from trtready.backends.readback.snapshot import snapshot
 from trtready.backends.trt import Library, type_name
 from trtready.errors import MachineError
 from trtready.options import Options
@@ -97,10 +99,14 @@ def build(
     return [], plan.nbytes
 
 
-def read_back(destination: Path) -> None:
-    from trtready.backends.readback import write_model
-
-    write_model(_State.library.trt, _State.network, _State.model, destination)
+def read_network() -> Network:
+    """Asking a layer for an attribute that an input overrides logs an error, which is no fault of the model's."""
+    library = _State.library
+    try:
+        return snapshot(library.trt, _State.network, _State.model.parent)
+    finally:
+        library.errors.clear()
+        library.lines.clear()
 
 
 def _inputs(network: Any) -> list[Any]:
