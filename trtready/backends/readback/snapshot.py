@@ -12,7 +12,7 @@ from trtready.backends.trt import type_name
 _WINDOW = "padding_mode pre_padding post_padding stride_nd"
 _CONVOLUTION = f"kernel bias kernel_size_nd num_output_maps num_groups dilation_nd {_WINDOW}"
 
-# The class and attributes of each kind of layer that has any. A `?` marks those that TensorRT 10 lacks.
+# The class and attributes of each kind of layer that has any. A `?` marks those that are unset, or absent in TensorRT 10.
 CLASSES = {
     "ACTIVATION": ("IActivationLayer", "type alpha beta"),
     "ASSERTION": ("IAssertionLayer", "message"),
@@ -25,7 +25,7 @@ CLASSES = {
     "CONVOLUTION": ("IConvolutionLayer", _CONVOLUTION),
     "CUMULATIVE": ("ICumulativeLayer", "op exclusive reverse"),
     "DECONVOLUTION": ("IDeconvolutionLayer", _CONVOLUTION),
-    "DEQUANTIZE": ("IDequantizeLayer", "axis block_shape"),
+    "DEQUANTIZE": ("IDequantizeLayer", "axis block_shape?"),
     "EINSUM": ("IEinsumLayer", "equation"),
     "ELEMENTWISE": ("IElementWiseLayer", "op"),
     "FILL": ("IFillLayer", "operation alpha beta"),
@@ -41,7 +41,7 @@ CLASSES = {
     "ONE_HOT": ("IOneHotLayer", "axis"),
     "PADDING": ("IPaddingLayer", "pre_padding_nd post_padding_nd"),
     "POOLING": ("IPoolingLayer", f"type window_size_nd average_count_excludes_padding {_WINDOW}"),
-    "QUANTIZE": ("IQuantizeLayer", "axis block_shape"),
+    "QUANTIZE": ("IQuantizeLayer", "axis block_shape?"),
     "RECURRENCE": ("IRecurrenceLayer", "loop"),
     "REDUCE": ("IReduceLayer", "op axes keep_dims"),
     "RESIZE": (
@@ -109,10 +109,15 @@ class _Reader:
         return Layer(kind, layer.name, inputs, outputs, attributes)
 
     def _attributes(self, owner: Any, names: str) -> dict[str, Any]:
-        return {
-            name.rstrip("?"): self._plain(getattr(owner, name[:-1], None) if name[-1] == "?" else getattr(owner, name))
-            for name in names.split()
-        }
+        attributes: dict[str, Any] = {}
+        for name in names.split():
+            try:
+                attributes[name.rstrip("?")] = self._plain(getattr(owner, name.rstrip("?")))
+            except (AttributeError, RuntimeError):
+                if not name.endswith("?"):
+                    raise
+                attributes[name[:-1]] = None
+        return attributes
 
     def _plain(self, value: Any) -> Any:
         trt = self._trt
