@@ -9,7 +9,16 @@ from trtready.backends import building
 from trtready.backends.building import Parsed, Port, Progress
 from trtready.backends.child import Child, ChildDied, ChildError
 from trtready.backends.faults import Fault, clean
-from trtready.backends.machine import RTX_CAPABILITIES, TITLES, Gpu, Target, dotted, on_device, rtx_capabilities
+from trtready.backends.machine import (
+    MODULES,
+    RTX_CAPABILITIES,
+    TITLES,
+    Gpu,
+    Target,
+    dotted,
+    on_device,
+    rtx_capabilities,
+)
 from trtready.backends.readback.network import Unreadable
 from trtready.errors import MachineError
 from trtready.options import Options
@@ -98,7 +107,8 @@ class Builder:
         self.close()
 
     def _spawn(self) -> None:
-        self._child = Child(self._options.timeout, self._hear, on_device(self._options.device))
+        preload = (building.__name__, MODULES[self.target])
+        self._child = Child(self._options.timeout, self._hear, on_device(self._options.device), preload)
         self._version = ""
 
     def _hear(self, progress: Progress) -> None:

@@ -74,28 +74,28 @@ def parse(model: Path) -> Parsed:
 
 
 def build(
-    profiles: list[Profile], engine: Path | None, gpu: Gpu | None, report_progress: bool
+    profiles: list[Profile], path: Path | None, gpu: Gpu | None, report_progress: bool
 ) -> tuple[list[Fault], int]:
     """Return the faults and the engine's size."""
     library, network = _State.library, _State.network
     config = library.new_config(_State.options, gpu)
     for profile in profiles or [{}]:
-        ranges = library.builder.create_optimization_profile()
+        native_profile = library.builder.create_optimization_profile()
         for tensor in _inputs(network):
-            if problem := _set_range(ranges, tensor, profile):
+            if problem := _set_range(native_profile, tensor, profile):
                 return [Fault("build", problem, tensors=[tensor.name])], 0
-        config.add_optimization_profile(ranges)
+        config.add_optimization_profile(native_profile)
     if report_progress:
         config.progress_monitor = monitor = _monitor(library.trt)  # noqa: F841 - It must outlive the build.
     with library.timing_cache(config, _State.options.timing_cache):
         plan = library.builder.build_serialized_network(network, config)
     if plan is None:
         return _builder_faults(network, library.take_errors()), 0
-    if engine:
+    if path:
         try:
-            engine.write_bytes(plan)
+            path.write_bytes(plan)
         except OSError as error:
-            raise MachineError(f"cannot write the engine to {engine}: {error.strerror}") from None
+            raise MachineError(f"cannot write the engine to {path}: {error.strerror}") from None
     return [], plan.nbytes
 
 
@@ -123,18 +123,18 @@ def _port(tensor: Any) -> Port:
     return Port(tensor.name, type_name(tensor.dtype), shape, tensor.is_shape_tensor)
 
 
-def _set_range(ranges: Any, tensor: Any, profile: Profile) -> str | None:
+def _set_range(native_profile: Any, tensor: Any, profile: Profile) -> str | None:
     """Return what is wrong, if anything."""
     given = profile.get(tensor.name)
     try:
         if tensor.is_shape_tensor:
             if not given or not given.values:
                 return f"input '{tensor.name}' decides a shape, so the profile must give the range of its values"
-            ranges.set_shape_input(tensor.name, given.min, given.opt, given.max)
+            native_profile.set_shape_input(tensor.name, given.min, given.opt, given.max)
         elif -1 in tensor.shape:
             if not given or given.values:
                 return f"input '{tensor.name}' is dynamic, so the profile must give the range of its shapes"
-            ranges.set_shape(tensor.name, given.min, given.opt, given.max)
+            native_profile.set_shape(tensor.name, given.min, given.opt, given.max)
     except (ValueError, RuntimeError, TypeError) as error:
         return clean("; ".join(_State.library.take_errors()) or str(error))
     return None
@@ -142,12 +142,12 @@ def _set_range(ranges: Any, tensor: Any, profile: Profile) -> str | None:
 
 def _parser_faults(parser: Any, logged: list[str]) -> list[Fault]:
     faults = []
-    for error in map(parser.get_error, range(parser.num_errors)):
-        name, op, message = error.node_name(), error.node_operator(), clean(error.desc())
+    for complaint in map(parser.get_error, range(parser.num_errors)):
+        name, op, message = complaint.node_name(), complaint.node_operator(), clean(complaint.desc())
         if message in ("false", "") or "Plugin not found" in message:
             message = f"TensorRT has no importer or plugin for {op}"
-        on_node = bool(op) and error.node() >= 0
-        fault = Fault("parse", message, [name] if on_node and name else [], op, error.node() if on_node else None)
+        on_node = bool(op) and complaint.node() >= 0
+        fault = Fault("parse", message, [name] if on_node and name else [], op, complaint.node() if on_node else None)
         if fault not in faults:
             faults.append(fault)
     return faults or [Fault("parse", clean("; ".join(logged)) or "the parser gave no reason")]
@@ -173,18 +173,18 @@ def _monitor(trt: Any) -> Any:
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
         def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
             phases[phase_name] = (0, max(num_steps, 1))
-            self.report(phase_name)
+            self._report(phase_name)
 
         def step_complete(self, phase_name: str, step: int) -> bool:
             if phase_name in phases:
                 phases[phase_name] = (step + 1, phases[phase_name][1])
-                self.report(phase_name)
+                self._report(phase_name)
             return True
 
         def phase_finish(self, phase_name: str) -> None:
             phases.pop(phase_name, None)
 
-        def report(self, phase_name: str) -> None:
+        def _report(self, phase_name: str) -> None:
             done = 0.0
             for step, steps in reversed(list(phases.values())):
                 done = min((step + done) / steps, 1.0)

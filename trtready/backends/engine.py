@@ -56,11 +56,11 @@ def _misfit(name: str, value: NDArray[Any], ranges: ShapeRange) -> str | None:
 class EngineRunner:
     """Raises EngineDoesNotLoad on creation. `run` raises ChildError if the engine fails or crashes."""
 
-    def __init__(self, target: Target, engine: Path, options: Options) -> None:
+    def __init__(self, target: Target, path: Path, options: Options) -> None:
         environment = {**on_device(options.device), "POLYGRAPHY_USE_TENSORRT_RTX": str(int(target == "rtx"))}
         self._child = Child(options.timeout, environment=environment)
         try:
-            self.interface = self._child.call(_open, target, engine.absolute(), options)
+            self.interface = self._child.call(_open, target, path.absolute(), options)
         except BaseException as error:
             self.close()
             if isinstance(error, ChildError):
@@ -164,7 +164,7 @@ def _run(feed: Feed) -> Feed:
     except PolygraphyException as error:
         raise RuntimeError(loaded.reason() if loaded.library.errors else str(error)) from None
     return {
-        name: np.frombuffer(results[name].array.tobytes(), kind).reshape(results[name].shape).copy()
+        name: np.frombuffer(results[name].array.tobytes(), kind).reshape(tuple(results[name].shape)).copy()
         for name, kind in loaded.outputs.items()
     }
 

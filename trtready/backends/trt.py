@@ -134,9 +134,12 @@ class Library:
         """RTX compiles kernels for new shapes in the background unless told to do so at once."""
         if self.target != "rtx":
             return engine.create_execution_context()
-        config = engine.create_runtime_config()
-        config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
-        return engine.create_execution_context(config)
+        runtime_config, at_once = (
+            engine.create_runtime_config(),
+            self.trt.DynamicShapesKernelSpecializationStrategy.EAGER,
+        )
+        runtime_config.dynamic_shapes_kernel_specialization_strategy = at_once
+        return engine.create_execution_context(runtime_config)
 
     def can_capture(self, context: Any, stream: int) -> bool:
         """Classic TensorRT cannot be asked: there, a capture is simply tried."""

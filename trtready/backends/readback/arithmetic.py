@@ -98,7 +98,7 @@ def scale(op: Writer, layer: Layer) -> str:
 
 @translates("REDUCE")
 def reduce(op: Writer, layer: Layer) -> str:
-    operands = [op.input(layer), axes_of(layer["axes"])]
+    operands = op.input(layer), axes_of(layer["axes"])
     return op.node(_REDUCTIONS[layer["op"]], operands, keepdims=layer["keep_dims"], noop_with_empty_axes=1)[0]
 
 

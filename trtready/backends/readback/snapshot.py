@@ -12,7 +12,7 @@ from trtready.backends.trt import type_name
 _WINDOW = "padding_mode pre_padding post_padding stride_nd"
 _CONVOLUTION = f"kernel bias kernel_size_nd num_output_maps num_groups dilation_nd {_WINDOW}"
 
-# The class and attributes of each kind of layer that has any. A `?` marks those that are unset, or absent in TensorRT 10.
+# The class and attributes of each kind of layer that has any. A `?` marks those that may be unset or absent.
 CLASSES = {
     "ACTIVATION": ("IActivationLayer", "type alpha beta"),
     "ASSERTION": ("IAssertionLayer", "message"),

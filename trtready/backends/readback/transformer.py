@@ -50,16 +50,23 @@ def attention(op: Writer, layer: Layer) -> str:
 
 @translates("ROTARY_EMBEDDING")
 def rotary_embedding(op: Writer, layer: Layer) -> str:
-    return op.RotaryEmbedding(
-        *(op.input(layer, index) for index in range(3)),
-        op.indices(layer, 3) if layer.optional(3) else None,
-        interleaved=layer["interleaved"],
-        rotary_embedding_dim=layer["rotary_embedding_dim"],
-    )
+    x, cos, sin = (op.input(layer, index) for index in range(3))
+    if layer.optional(3):
+        cos, sin = (op.Gather(table, op.indices(layer, 3)) for table in (cos, sin))
+    cos, sin = op.Unsqueeze(cos, [1]), op.Unsqueeze(sin, [1])
+    width = layer["rotary_embedding_dim"] or op.size(x, 3)
+    pairs = op.count(op.Div(width, 2))
+    first = op.Mul(pairs, 2) if layer["interleaved"] else pairs
+    second = op.Add(first, 1 if layer["interleaved"] else op.Div(width, 2))
+    a, b = op.Gather(x, first, axis=3), op.Gather(x, second, axis=3)
+    turned = op.Concat(op.Sub(op.Mul(a, cos), op.Mul(b, sin)), op.Add(op.Mul(a, sin), op.Mul(b, cos)), axis=3)
+    return op.ScatterElements(x, op.Expand(op.Concat(first, second, axis=0), op.Shape(turned)), turned, axis=3)
 
 
 @translates("KV_CACHE_UPDATE")
 def cache_update(op: Writer, layer: Layer) -> str:
     if layer["cache_mode"] != "LINEAR" or layer["update_form"] == "PACKED_NHD":
         raise layer.unreadable("its cache is not linear and padded")
-    return op.TensorScatter(op.input(layer), op.input(layer, 1), op.indices(layer, 2), axis=2)
+    update = op.input(layer, 1)
+    places = op.Add(op.along(op.indices(layer, 2), 0, 4), op.along(op.count(op.size(update, 2)), 2, 4))
+    return op.ScatterElements(op.input(layer), op.Expand(places, op.Shape(update)), update, axis=2)

@@ -10,16 +10,19 @@ from onnx import helper
 from trtready.backends.readback import arithmetic, movement, transformer, windows  # noqa: F401 - They register.
 from trtready.backends.readback.network import Layer, Network, Tensor, Unreadable
 from trtready.backends.readback.regions import Region, find_regions
-from trtready.backends.readback.writer import TRANSLATIONS, Shared, Writer, carrier, code
+from trtready.backends.readback.writer import DECODED, TRANSLATIONS, Shared, Writer, carrier, code
 
-_OPSET = 24
-_IR_VERSION = 12
+_OPSET = 21  # ONNX Runtime has no kernels for later versions of the random operators.
+_IR_VERSION = 10
 _FEW = 16
 _PLAIN = ("int32", "int64", "float32", "float16", "bfloat16")
 
 
 def write_model(network: Network, destination: Path) -> None:
     """Inputs and outputs keep their names and types. Other tensors keep their names, in the type that holds them."""
+    for tensor in network.inputs + network.outputs:
+        if tensor.dtype in DECODED:
+            raise Unreadable(f"ONNX Runtime cannot take '{tensor.name}', which has type {tensor.dtype}")
     makers = {tensor: layer for layer in network.layers for tensor in layer.outputs}
     shared = Shared({tensor.name for tensor in [*network.inputs, *makers]}, makers)
     for layer in network.layers:

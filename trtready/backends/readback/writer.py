@@ -19,6 +19,9 @@ from trtready.backends.readback.network import Layer, Tensor, Weights
 Operand = str | int | float | Sequence[int] | None
 """The name of a value, or a constant: whole numbers become int64, and others float32."""
 
+DECODED = ("float4_e2m1fn", "float8_e8m0fnu")
+"""ONNX Runtime has no Cast for these types, so their weights are read as bytes and looked up in a table."""
+
 _INTEGERS = {"int4": (-8, 7), "int8": (-128, 127), "uint8": (0, 255)}
 
 
@@ -93,6 +96,13 @@ class Writer:
         return self.shared.constants[key]
 
     def weights(self, weights: Weights, shape: Sequence[int]) -> str:
+        if weights.dtype in DECODED:
+            codes, packed = np.arange(256, dtype=np.uint8), weights.dtype == "float4_e2m1fn"
+            table = (np.stack([codes & 15, codes >> 4], 1) if packed else codes).view(weights.dtype)
+            size = (weights.count + 1) // 2 if packed else weights.count
+            stored = self.weights(Weights("uint8", size, weights.data), [size])
+            values = self.Gather(self.constant(table.astype(np.float32).tolist(), "float32"), stored)
+            return self.Reshape(self.Slice(self.Reshape(values, [-1]), [0], [weights.count]), shape, allowzero=1)
         tensor = TensorProto(name=self.shared.fresh(), data_type=code(weights.dtype), dims=shape)
         if isinstance(weights.data, bytes):
             tensor.raw_data = weights.data
@@ -122,6 +132,8 @@ class Writer:
             size = self.Abs(value)
             step = self.Where(self.Less(size, 2.0), 0.5, self.Where(self.Less(size, 4.0), 1.0, 2.0))
             return self.Mul(self.Round(self.Div(value, step)), step)
+        if dtype in DECODED:
+            raise ValueError(f"rounding to {dtype}")
         return self.cast(self.cast(value, source, dtype), dtype, carrier(dtype))
 
     def size(self, value: str, axis: int) -> str:

@@ -1,0 +1,112 @@
+"""A stand-in for the driver's answer drives each decision. None of this shows that a GPU works."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from trtready.backends import machine
+from trtready.backends.child import Child
+from trtready.backends.engine import EngineDoesNotLoad, EngineRunner, Interface, show_cudart_to_polygraphy
+from trtready.backends.machine import Driver, Gpu
+from trtready.errors import InputError, MachineError
+from trtready.options import Options
+from trtready.report.findings import ShapeRange
+
+L4, H100, V100 = Gpu(0, "NVIDIA L4", 89, 23034), Gpu(0, "NVIDIA H100", 90, 81559), Gpu(0, "Tesla V100", 70, 16384)
+
+
+def driver(*gpus, cuda=13):
+    return Driver(list(gpus), "580.1", cuda)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "answer", "way_out"),
+    [
+        ("tensorrt", {}, Driver(), "--no-build"),
+        ("rtx", {"require_gpu": True}, Driver(), "--require-gpu was given, but no NVIDIA GPU"),
+        ("rtx", {}, Driver(fault="Driver/library version mismatch"), "does not answer .Driver/library"),
+        ("rtx", {}, driver(H100), r"does not support this NVIDIA H100.*trtready\[tensorrt\]"),
+        ("tensorrt", {}, driver(V100), "7.5 or later"),
+        ("rtx", {}, driver(L4, cuda=12), "driver 580 or later"),
+        ("rtx", {"device": 1}, driver(L4), r"only GPU 0 \(NVIDIA L4\)"),
+        ("rtx", {"compute_capability": 86, "require_gpu": True}, driver(L4), "built for other GPUs"),
+    ],
+)
+def test_a_machine_that_cannot_do_it_names_the_way_out(target, options, answer, way_out):
+    with pytest.raises(MachineError, match=way_out):
+        machine.judge(target, Options(**options), answer)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "answer", "gpu"),
+    [
+        ("rtx", {}, Driver(), None),
+        ("rtx", {}, driver(L4), L4),
+        ("rtx", {"compute_capability": "8.9"}, driver(H100), None),
+        ("tensorrt", {"device": 1}, driver(L4, H100), H100),
+    ],
+)
+def test_a_machine_without_a_usable_gpu_says_why(target, options, answer, gpu):
+    found = machine.judge(target, Options(**options), answer)
+    assert (found.gpu, bool(found.why_not)) == (gpu, gpu is None)
+
+
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [
+        ("tensorrt", {"compute_capability": 89}),
+        ("rtx", {"compute_capability": "9.0"}),
+        ("rtx", {"version_compatible": True}),
+        ("rtx", {"hardware_compatible": "ampere+"}),
+        ("rtx", {"plugin": "absent.so"}),
+    ],
+)
+def test_an_option_that_the_target_lacks_is_refused(target, options):
+    with pytest.raises(InputError):
+        machine.check_options(target, Options(**options))
+
+
+def test_auto_goes_by_packages_and_imports_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    for module in machine.MODULES.values():
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    (tmp_path / "tensorrt").mkdir()
+    assert machine.choose_target("auto") == "rtx"
+    with pytest.raises(MachineError, match="pip install tensorrt-rtx"):
+        machine.probe("rtx", Options())
+    (tmp_path / "tensorrt" / "__init__.py").write_text("raise SystemExit")
+    assert (machine.choose_target("auto"), machine.choose_target("rtx")) == ("tensorrt", "rtx")
+
+
+def test_a_device_is_counted_among_the_visible_ones(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,GPU-ab")
+    assert [machine.on_device(index)["CUDA_VISIBLE_DEVICES"] for index in range(3)] == ["3", "GPU-ab", ""]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    assert machine.ask_driver() == Driver()
+
+
+def test_the_first_profile_that_fits_is_used():
+    def profile(low, high):
+        return {"x": ShapeRange([low], [low], [high]), "k": ShapeRange([1], [1], [high], values=True)}
+
+    interface = Interface({"x": "float32", "k": "int64"}, [profile(1, 1), profile(1, 8)])
+    assert interface.profile_for({"x": np.zeros(1), "k": np.array(1)}) == 0
+    assert interface.profile_for({"x": np.zeros(1), "k": np.array(5)}) == 1
+    with pytest.raises(InputError, match=r"'x' is \[9\], and may be \[1\] to \[8\]"):
+        interface.profile_for({"x": np.zeros(9), "k": np.array(1)})
+
+
+@pytest.mark.skipif(not machine.is_installed("rtx"), reason="TensorRT for RTX is not installed")
+def test_an_engine_that_does_not_load_has_its_own_error(tmp_path):
+    (tmp_path / "model.engine").write_bytes(b"not an engine" * 20)
+    with pytest.raises(EngineDoesNotLoad, match="does not load in TensorRT for RTX"):
+        EngineRunner("rtx", tmp_path / "model.engine", Options())
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="CUDA does not exist for macOS")
+def test_polygraphy_finds_the_cuda_runtime_of_a_plain_install():
+    with Child() as child:
+        child.call(show_cudart_to_polygraphy)
+        child.call(exec, "import polygraphy.cuda; polygraphy.cuda.wrapper()")
+        assert "Could not find" not in child.output()

@@ -1,0 +1,89 @@
+"""Latency and throughput: of an engine against the CUDA provider, or of the prepared model on the CPU."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from trtready.backends import timed
+from trtready.backends.child import Child, ChildError
+from trtready.backends.engine import Feed
+from trtready.backends.machine import TITLES, Machine, on_device
+from trtready.backends.stopwatch import Method
+from trtready.benchmark.statistics import point, summarise
+from trtready.draft import Draft
+from trtready.errors import MachineError
+from trtready.options import Options
+from trtready.report.timing import Benchmark
+
+TRTEXEC = Method()
+BRIEF = Method(warm_up=0, seconds=0.1, runs=3)
+
+
+class NotTimed(MachineError):
+    """The thing to be timed does not run here. The message says why."""
+
+
+def benchmark_engine(
+    machine: Machine,
+    engine: Path,
+    model: Draft | None,
+    feeds: Mapping[str, Feed],
+    options: Options,
+    method: Method = TRTEXEC,
+) -> Benchmark:
+    """Time one point for each labelled feed. Each runtime has the GPU to itself, in a process of its own."""
+    if machine.gpu is None:
+        raise NotTimed(machine.why_not)
+    result = Benchmark(
+        f"{method.warm_up * 1000:g} ms of warm-up, then at least {method.seconds:g} s and {method.runs} runs; "
+        "CUDA events around each run, without copies; the CUDA provider with IO binding and no CUDA graph",
+        str(machine.gpu),
+        on_gpu=True,
+    )
+    for label, feed in feeds.items():
+        try:
+            with Child(options.timeout, environment=on_device(options.device)) as child:
+                samples = child.call(timed.time_engine, machine.target, engine.absolute(), options, feed, method)
+        except ChildError as error:
+            raise NotTimed(f"the engine does not run: {_brief(error)}") from None
+        subject, baseline = summarise(TITLES[machine.target], samples), None
+        if model is not None:
+            try:
+                with Child(options.timeout, environment=on_device(options.device)) as child:
+                    samples, on_cpu = child.call(timed.time_cuda_provider, model, options.tf32, feed, method)
+                baseline = summarise("CUDA provider", samples)
+                if on_cpu:
+                    result.notes.append(f"The CUDA provider left {len(on_cpu)} nodes to the CPU, such as {on_cpu[0]}.")
+            except ChildError as error:
+                result.notes.append(f"The CUDA provider was not timed: {_brief(error)}")
+        result.points.append(point(label, feed, subject, baseline))
+    result.notes = list(dict.fromkeys(result.notes))
+    return result
+
+
+def benchmark_cpu(
+    original: Draft | None, prepared: Draft, feed: Feed, options: Options, original_feed: Feed | None = None
+) -> Benchmark:
+    """A brief look at what preparing did to the model's cost. It says nothing about the engine."""
+    result = Benchmark(
+        f"ONNX Runtime on the CPU, not the engine: one warm-up run, then at least {BRIEF.runs} runs by the clock",
+        f"CPU ({os.cpu_count()} cores)",
+    )
+    with Child(options.timeout) as child:
+        try:
+            subject = summarise("prepared model", child.call(timed.time_cpu_provider, prepared, feed, BRIEF))
+        except ChildError as error:
+            raise NotTimed(f"the prepared model does not run on the CPU provider: {_brief(error)}") from None
+        baseline = None
+        if original is not None:
+            try:
+                samples = child.call(timed.time_cpu_provider, original, original_feed or feed, BRIEF)
+                baseline = summarise("original", samples)
+            except ChildError:
+                result.notes.append("The original does not run on ONNX Runtime, so it was not timed.")
+    result.points.append(point("", feed, subject, baseline))
+    return result
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
