@@ -6,6 +6,7 @@ That module imports its native library inside the function, which keeps the libr
 
 import contextlib
 import ctypes
+import importlib
 import os
 import pickle
 import queue
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, ParamSpec, Self, TypeVar, cast
 
 from trtready.errors import TrtreadyError
@@ -22,7 +23,7 @@ from trtready.errors import TrtreadyError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from trtready.backends.child import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[2:]; from trtready.backends.child import serve; serve()"
 _PR_SET_PDEATHSIG = 1
 _replies: IO[bytes] | None = None
 _replying = threading.Lock()
@@ -44,13 +45,17 @@ class Child:
         timeout: float | None = None,
         listener: Callable[[Any], None] | None = None,
         environment: Mapping[str, str] | None = None,
+        preload: Sequence[str] = (),
     ) -> None:
-        """`timeout` bounds each call. `listener` receives whatever the function passes to `tell`."""
+        """`timeout` bounds each call. `listener` receives whatever the function passes to `tell`.
+
+        The modules in `preload` are imported at once, while the parent does other work.
+        """
         self._timeout = timeout
         self._listener = listener
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, *sys.path],
+            [sys.executable, "-P", "-c", _START, ",".join(preload), *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
@@ -145,6 +150,9 @@ def serve() -> None:
         finally:
             os._exit(1)
 
+    for module in filter(None, sys.argv[1].split(",")):
+        with contextlib.suppress(Exception):  # The call that needs the module reports why it fails.
+            importlib.import_module(module)
     threading.Thread(target=listen, daemon=True).start()
     while True:
         function, args, kwargs = requests.get()

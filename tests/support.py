@@ -1,0 +1,185 @@
+"""Small models in ONNX's text syntax, and the real runtimes to try them on."""
+
+import atexit
+import functools
+import itertools
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+from onnx.reference import ReferenceEvaluator
+
+from trtready.backends.builder import Builder
+from trtready.graph.files import Source
+from trtready.graph.save import save
+from trtready.options import Options
+from trtready.pipeline.graphwork import Work, make_target, prepare_graph
+
+_FOLDER = tempfile.TemporaryDirectory()
+atexit.register(_FOLDER.cleanup)
+_COUNT = itertools.count()
+
+
+def model(text, opset=21, domains=None, **weights):
+    """`text` is a graph, `(float[n] x) => (float[n] y) { y = Relu(x) }`. `weights` become initializers."""
+    imports = ", ".join(f'"{name}": {version}' for name, version in {"": opset, **(domains or {})}.items())
+    proto = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> main {text}")
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(a), name) for name, a in weights.items())
+    return proto
+
+
+def write(proto):
+    path = Path(_FOLDER.name, f"{next(_COUNT)}.onnx")
+    path.write_bytes(proto.SerializeToString())
+    return path
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.asarray(np.random.default_rng([seed, *shape]).normal(size=shape)).astype(dtype)
+
+
+def run(source, feed):
+    """ONNX Runtime's CPU provider with no optimisations. Inputs are cast to the model's own types."""
+    path = source if isinstance(source, Path) else write(source)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    types = {i.name: i.type.tensor_type.elem_type for i in onnx.load(path, load_external_data=False).graph.input}
+    given = {name: np.asarray(a).astype(onnx.helper.tensor_dtype_to_np_dtype(types[name])) for name, a in feed.items()}
+    return session.run(None, given)
+
+
+def run_reference(proto, feed):
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        return [np.asarray(result) for result in ReferenceEvaluator(proto).run(None, feed)]
+
+
+@functools.cache
+def builder():
+    shared = Builder("rtx", Options(timeout=300))
+    atexit.register(shared.close)
+    return shared
+
+
+def build_faults(path, profiles):
+    return builder().parse(path).faults or builder().build(profiles).faults
+
+
+def run_parsed(path, feed):
+    """What TensorRT's parser made of the file, read back and run on the CPU."""
+    assert not builder().parse(path).faults
+    builder().read_back(path.with_suffix(".parsed"))
+    return run(path.with_suffix(".parsed"), feed)
+
+
+@dataclass
+class Prepared:
+    work: Work
+    path: Path
+
+    @property
+    def rules(self):
+        return [repair.rule for repair in self.work.repairs]
+
+    @property
+    def ops(self):
+        return [node.op for node in self.work.model.graph.walk()]
+
+    @property
+    def profiles(self):
+        return self.work.plan.profiles()
+
+    def run(self, feed):
+        return run(self.path, feed)
+
+
+def prepared(proto, feeds=(), target="rtx", **options):
+    """The graph work alone. The profile covers the feeds."""
+    settings = Options(**options)
+    shapes = [{name: list(np.shape(array)) for name, array in feed.items()} for feed in feeds]
+    work = prepare_graph(Source(proto, None), settings, make_target(target, settings), shapes)
+    path = Path(_FOLDER.name, f"{next(_COUNT)}.onnx")
+    save(work.model, path)
+    return Prepared(work, path)
+
+
+def same(got, want, rtol=1e-4, atol=1e-5):
+    """Integers and booleans must be equal."""
+    return len(got) == len(want) and all(
+        a.shape == b.shape
+        and (np.allclose(a, b, rtol, atol, equal_nan=True) if b.dtype.kind == "f" else np.array_equal(a, b))
+        for a, b in zip(got, map(np.asarray, want), strict=True)
+    )
+
+
+def assert_same(got, want, rtol=1e-4, atol=1e-5):
+    assert same(got, want, rtol, atol), (got, want)
+
+
+def assert_shapes_true(path, feed):
+    """Every tensor of the main graph has a rank, each number is true, and each name means one size."""
+    proto = onnx.load(path, load_external_data=False)
+    graph = proto.graph
+    infos = {info.name: info.type.tensor_type for info in (*graph.value_info, *graph.input, *graph.output)}
+    names = [info.name for info in graph.input] + [name for node in graph.node for name in node.output]
+    assert all(name in infos and infos[name].HasField("shape") for name in names), "a tensor has no rank"
+    stated = [[dim.dim_param or dim.dim_value for dim in infos[name].shape.dim] for name in names]
+    del graph.value_info[:], graph.output[:]
+    for name in names:
+        graph.node.append(onnx.helper.make_node("Shape", [name], [f"{name}.shape"]))
+        graph.output.add(name=f"{name}.shape")
+    sizes = {}
+    for name, dims, real in zip(names, stated, run(proto, feed), strict=True):
+        meant = [d if isinstance(d, int) else sizes.setdefault(d, n) for d, n in zip(dims, real.tolist(), strict=False)]
+        assert len(dims) == len(real) and meant == real.tolist(), f"{name} is stated as {dims}, and is {real}"
+
+
+def assert_repairs(rule, proto, feeds, expected=None, *, rtol=1e-4, atol=1e-5, **options):
+    """The whole proof of a rule, over one feed or several.
+
+    TensorRT or ONNX Runtime refuses or misreads the original. The rule fires and nothing blocks. The result builds,
+    has true shapes, and gives the right values both on ONNX Runtime and as TensorRT's parser reads it.
+    `expected` is a function of the feed; by default the original on ONNX Runtime, or else on onnx.reference.
+    """
+    feeds = [feeds] if isinstance(feeds, dict) else feeds
+    wanted = [expected(feed) if expected else _run_anywhere(proto, feed) for feed in feeds]
+    result = prepared(proto, feeds, **options)
+    assert rule in result.rules, (result.rules, result.work.blockers)
+    assert not result.work.blockers
+    assert not build_faults(result.path, result.profiles)
+    for feed, want in zip(feeds, wanted, strict=True):
+        assert_same(result.run(feed), want, rtol, atol)
+        assert_same(run_parsed(result.path, feed), want, rtol, atol)
+        assert_shapes_true(result.path, feed)
+    assert not _works_as_it_is(write(proto), result.profiles, feeds, wanted, rtol, atol), "the original needs no repair"
+    return result
+
+
+def assert_left_alone(rule, proto, feeds=(), **options):
+    result = prepared(proto, [feeds] if isinstance(feeds, dict) else feeds, **options)
+    assert rule not in result.rules
+    return result
+
+
+def _run_anywhere(proto, feed):
+    try:
+        return run(proto, feed)
+    except Exception:
+        return run_reference(proto, feed)
+
+
+def _works_as_it_is(path, profiles, feeds, wanted, rtol, atol):
+    try:
+        runs = [
+            (runner(path, feed), want) for runner in (run, run_parsed) for feed, want in zip(feeds, wanted, strict=True)
+        ]
+        return all(same(got, want, rtol, atol) for got, want in runs) and not build_faults(path, profiles)
+    except Exception:
+        return False

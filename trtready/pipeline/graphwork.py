@@ -1,0 +1,152 @@
+"""The work on the graph alone: load, infer, fold, repair, and plan the profiles."""
+
+import gc
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from trtready.errors import InputError, choices
+from trtready.graph import Model, Value, dims
+from trtready.graph.files import Source
+from trtready.graph.load import claim_of, load
+from trtready.options import Options
+from trtready.repair.driver import Driver, Settings
+from trtready.repair.findings import blockers_of, repairs_of
+from trtready.repair.opsets import opset_to_save
+from trtready.repair.rule import Phase, all_rules
+from trtready.report.findings import Blocker, Repair
+from trtready.shapes.declared import Declared, declare_inputs
+from trtready.shapes.profiles import Plan, plan_profiles
+from trtready.shapes.request import Request, Shapes, read_request
+from trtready.shapes.sizing import Sizing
+from trtready.shapes.solver import Solver
+from trtready.target import Target
+
+
+@dataclass
+class Work:
+    """A prepared graph, and what was found on the way. `original_types` holds those of the inputs and outputs."""
+
+    model: Model
+    driver: Driver
+    request: Request
+    declared: Declared
+    source_nodes: int
+    source_opset: int
+    original_types: dict[str, int]
+    seconds: dict[str, float] = field(default_factory=dict)
+    repairs: list[Repair] = field(default_factory=list)
+    blockers: list[Blocker] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    plan: Plan = field(init=False)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A graph is many small objects and no garbage, which the cycle collector would scan again and again."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
+def make_target(name: str, options: Options) -> Target:
+    """A rule that is switched off takes its silent limits with it, so that the parse check gets to see the node."""
+    rules = all_rules()
+    for skipped in options.skip_rule:
+        if skipped not in rules:
+            raise InputError(f"--skip-rule: no rule {skipped!r}: {choices(skipped, rules)}")
+    return Target(name, {limit.name for s in options.skip_rule for limit in rules[s].limits if limit.silent})
+
+
+def prepare_graph(source: Source, options: Options, target: Target, examples: Sequence[Shapes] = ()) -> Work:
+    rules = [name for name in all_rules() if name not in options.skip_rule]
+    with collector_paused():
+        work = _fold(source, options, examples, Settings(target, rules=rules, free_every_batch=options.dynamic_batch))
+        if not options.dynamic_batch and _loses_batch(work):
+            freed = _fold(source, options, examples, Settings(target, rules=rules, free_every_batch=True))
+            work = work if _loses_batch(freed) or any(node.fault for node in freed.model.graph.walk()) else freed
+        model, started = work.model, time.perf_counter()
+        if stale := [value.name for node in model.graph.walk() for value in node.outputs if _is_stale(value, model)]:
+            model.mended["stale_value_info"] = stale
+        work.driver.run(phase for phase in Phase if phase != Phase.MEND)
+        _finish(model)
+        work.repairs = repairs_of(model, work.driver.uses)
+        work.blockers = blockers_of(model, target)
+        work.notes = [*work.declared.notes, *work.driver.notes]
+        work.plan = plan_profiles(model, Sizing(model, work.driver.solver), work.request, work.declared, examples)
+        work.blockers += work.plan.blockers
+        work.seconds["repair"] = time.perf_counter() - started
+    return work
+
+
+def reinterpret(
+    source: Source, options: Options, work: Work, examples: Sequence[Shapes], rules: Collection[str]
+) -> Model:
+    """The original with only these repairs, and nothing folded but its constants."""
+    used = work.driver.settings
+    settings = Settings(used.target, rules=rules, literal=True, free_every_batch=used.free_every_batch)
+    with collector_paused():
+        twin = _fold(source, options, examples, settings)
+        twin.driver.run(phase for phase in Phase if phase != Phase.MEND and rules)
+        _finish(twin.model)
+    return twin.model
+
+
+def _fold(source: Source, options: Options, examples: Sequence[Shapes], settings: Settings) -> Work:
+    started = time.perf_counter()
+    model = load(source, options.outputs)
+    loaded = time.perf_counter()
+    solver = Solver(model.space)
+    request = read_request(options, list(model.declared))
+    declared = declare_inputs(model, solver, request, examples, options.dynamic_batch)
+    settings.size_limit, settings.batch, settings.shape_inputs = options.size_limit, declared.batch, declared.values
+    types = {name: claim_of(info.type).dtype for name, info in (model.declared_outputs | model.declared).items()}
+    work = Work(
+        model, Driver(model, solver, settings), request, declared, len(source.proto.graph.node), model.opsets[""], types
+    )
+    work.driver.run([Phase.MEND])
+    work.seconds = {"load": loaded - started, "fold": time.perf_counter() - loaded}
+    return work
+
+
+def _finish(model: Model) -> None:
+    model.opsets[""] = opset_to_save(model)
+    if model.functions:
+        used = {node.op for node in model.graph.walk()}
+        model.functions = model.functions if used & set(model.functions) else {}
+
+
+def _loses_batch(work: Work) -> bool:
+    """Whether an output that is declared to start with the batch starts with a number."""
+    batch = dims.as_symbol(work.declared.batch[0]) if work.declared.batch else None
+    model = work.model
+    for name, value in zip(model.output_names, model.graph.outputs, strict=True):
+        stated = claim_of(model.declared_outputs[name].type).shape if name in model.declared_outputs else None
+        if (
+            batch
+            and stated
+            and stated[0] == batch.name
+            and value.shape
+            and isinstance(dims.resolve(value.dims[0]), int)
+        ):
+            return True
+    return False
+
+
+def _is_stale(value: Value, model: Model) -> bool:
+    claim = model.claims.get(value.name)
+    if claim is None or value.container:
+        return False
+    if claim.dtype and value.dtype and claim.dtype != value.dtype:
+        return True
+    if claim.shape is None or value.shape is None:
+        return False
+    return len(claim.shape) != value.rank or any(
+        isinstance(stated, int) and stated != dim and all(s.origin == "input" for s in dims.symbols_of(dim))
+        for stated, dim in zip(claim.shape, map(dims.resolve, value.dims), strict=True)
+    )

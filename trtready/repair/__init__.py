@@ -1,0 +1,1 @@
+"""Repairs: one driver, and small named rules in `rules/`."""

@@ -1,0 +1,1 @@
+"""Symbolic shapes, and the optimisation profiles that follow from them."""

@@ -1,0 +1,81 @@
+"""Operators that make a tensor from a description of it."""
+
+import math
+
+from trtready.graph import MOST_ITEMS, Node, dims, dtypes
+from trtready.graph.dims import Dim
+from trtready.shapes.registry import Out, Unknown, decided_by, infers, items_of, sizes_of
+from trtready.shapes.solver import ShapeError, Solver
+
+
+@infers("ConstantOfShape")
+def constant_of_shape(node: Node, solver: Solver) -> Out:
+    fill = node.attrs.get("value")
+    return Out(sizes_of(node[0], solver), fill.dtype if fill else dtypes.FLOAT)
+
+
+@infers("Range")
+def range_(node: Node, solver: Solver) -> Out:
+    unknown = Out([decided_by(*node)])
+    if node[0].dtype in dtypes.INTEGERS:
+        operands = [items_of(value, solver) for value in node]
+    else:
+        operands = [_whole_number(value.node, value.const) for value in node]
+        if all(value.tensor is not None for value in node):
+            first, last, stride = (value.tensor.numpy().reshape(()) for value in node if value.tensor)
+            return Out([max(math.ceil(float(last - first) / float(stride)), 0)])
+    if not all(operands):
+        return unknown
+    start, limit, step = (items[0] for items in operands if items)
+    if step == 0:
+        raise ShapeError("has a step of 0")
+    if not isinstance(step, int):
+        return unknown
+    count = dims.maximum(dims.ceil_divide((limit - start) * (1 if step > 0 else -1), abs(step)), 0)
+    if node[0].dtype not in (dtypes.INT64, dtypes.INT32):
+        return Out([count])
+    items = [start + index * step for index in range(count)] if isinstance(count, int) and count <= MOST_ITEMS else None
+    return Out([count], items=items, span=(start, limit - 1) if step == 1 else None)
+
+
+def _whole_number(maker: Node | None, constant: dtypes.Array | None) -> tuple[Dim, ...] | None:
+    """A float that is a size: a cast one, or a whole constant. float32 holds sizes up to 2^24 exactly."""
+    if constant is not None:
+        number = float(constant.reshape(()))
+        return (int(number),) if number.is_integer() else None
+    if maker is not None and maker.op == "Cast" and maker.attrs["to"] in (dtypes.FLOAT, dtypes.DOUBLE):
+        return None if maker[0].from_data else maker[0].items
+    return None
+
+
+@infers("RandomNormal RandomUniform")
+def random(node: Node, solver: Solver) -> Out:
+    return Out(node.attrs["shape"], node.attrs.get("dtype", dtypes.FLOAT))
+
+
+@infers("RandomNormalLike RandomUniformLike Bernoulli EyeLike")
+def like(node: Node, solver: Solver) -> Out:
+    return Out(node[0].shape, node.attrs.get("dtype", node[0].dtype))
+
+
+@infers("Multinomial")
+def multinomial(node: Node, solver: Solver) -> Out:
+    return Out([node[0].dims[0], node.attrs.get("sample_size", 1)], node.attrs.get("dtype", dtypes.INT32))
+
+
+@infers("BlackmanWindow HammingWindow HannWindow")
+def window(node: Node, solver: Solver) -> Out:
+    return Out(sizes_of(node[0], solver) or [decided_by(node[0])], node.attrs.get("output_datatype", dtypes.FLOAT))
+
+
+@infers("MelWeightMatrix")
+def mel_weight_matrix(node: Node, solver: Solver) -> Out:
+    bins, length = sizes_of(node[0], solver), sizes_of(node[1], solver)
+    sizes: list[Dim | Unknown] = [length[0] // 2 + 1, bins[0]] if bins and length else [decided_by(*node)] * 2
+    return Out(sizes, node.attrs.get("output_datatype", dtypes.FLOAT))
+
+
+@infers("AffineGrid")
+def affine_grid(node: Node, solver: Solver) -> Out:
+    sizes = sizes_of(node[1], solver)
+    return Out(None if sizes is None else [sizes[0], *sizes[2:], len(sizes) - 2])
