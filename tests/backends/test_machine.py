@@ -90,7 +90,7 @@ def test_the_first_profile_that_fits_is_used():
     def profile(low, high):
         return {"x": ShapeRange([low], [low], [high]), "k": ShapeRange([1], [1], [high], values=True)}
 
-    interface = Interface({"x": "float32", "k": "int64"}, [profile(1, 1), profile(1, 8)])
+    interface = Interface({"x": "float32", "k": "int64"}, {"x": [-1], "k": []}, [profile(1, 1), profile(1, 8)])
     assert interface.profile_for({"x": np.zeros(1), "k": np.array(1)}) == 0
     assert interface.profile_for({"x": np.zeros(1), "k": np.array(5)}) == 1
     with pytest.raises(InputError, match=r"'x' is \[9\], and may be \[1\] to \[8\]"):

@@ -26,9 +26,10 @@ class EngineDoesNotLoad(MachineError):
 
 @dataclass
 class Interface:
-    """An engine's inputs: their NumPy types, and their ranges in each profile, static ones included."""
+    """An engine's inputs: NumPy types, shapes with -1 where dynamic, and ranges in each profile, even if static."""
 
     types: dict[str, str]
+    shapes: dict[str, list[int]]
     profiles: list[Profile]
 
     def profile_for(self, feed: Feed) -> int:
@@ -106,6 +107,7 @@ class Loaded:
         profiles = range(self.engine.num_optimization_profiles)
         self.interface = Interface(
             {name: self._type(name) for name in inputs},
+            {name: list(self.engine.get_tensor_shape(name)) for name in inputs},
             [{name: self._range(name, profile) for name in inputs} for profile in profiles],
         )
 

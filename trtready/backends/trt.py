@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import importlib
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -121,7 +120,7 @@ class Library:
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as new:
             new.write(config.get_timing_cache().serialize())
         Path(new.name).chmod(0o644)
-        os.replace(new.name, path)  # noqa: PTH105
+        Path(new.name).replace(path)
 
     def new_runtime(self, trusted: bool) -> Any:
         """A version-compatible plan carries code, which TensorRT runs only when told to trust it."""

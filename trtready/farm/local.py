@@ -1,0 +1,65 @@
+"""Run the jobs on this machine: one at a time on each GPU, so that no benchmark shares its card."""
+
+import queue
+import threading
+from collections.abc import Generator, Sequence
+from pathlib import Path
+
+from trtready.backends import machine
+from trtready.backends.child import Child
+from trtready.backends.machine import RTX_CAPABILITIES, Gpu
+from trtready.errors import MachineError
+from trtready.farm.plan import Job
+from trtready.farm.worker import run_job, unfinished
+from trtready.report.builds import Build
+
+
+def devices_for(job: Job, gpus: Sequence[Gpu]) -> list[int]:
+    """A machine with no GPU has the one place 0. A job that names no type gets the type of the first card."""
+    anywhere = [gpu.index for gpu in gpus] or [0]
+    if not job.options.build:
+        return anywhere
+    if job.gpu is None:
+        return [gpu.index for gpu in gpus if gpu.name == gpus[0].name] or anywhere
+    if matching := [gpu.index for gpu in gpus if job.gpu.matches(gpu)]:
+        return matching
+    from_afar = job.gpu.capability in RTX_CAPABILITIES
+    if from_afar and machine.choose_target(job.options.target) == "rtx":
+        return anywhere
+    have = ", ".join(dict.fromkeys(gpu.name for gpu in gpus)) or "no GPU"
+    raise MachineError(
+        f"the plan asks for the GPU type {job.gpu}, and this machine has {have}: build on a cluster with --ray"
+        + (', or set target = "rtx", which needs no card' if from_afar else "")
+    )
+
+
+def run_here(jobs: Sequence[Job], folder: Path) -> Generator[Build]:
+    """Yield each build as it ends."""
+    gpus = machine.ask_driver().gpus if any(job.options.build for job in jobs) else []
+    waiting = [(job, devices_for(job, gpus)) for job in jobs]
+    ended: queue.SimpleQueue[Build] = queue.SimpleQueue()
+    children: dict[int, Child] = {}
+    choosing = threading.Lock()
+
+    def work(device: int) -> None:
+        while True:
+            with choosing:
+                index = next((index for index, (_, devices) in enumerate(waiting) if device in devices), None)
+                if index is None:
+                    return
+                job, _ = waiting.pop(index)
+            try:
+                ended.put(run_job(job, folder, device, started=lambda child: children.update({device: child})))
+            except Exception as error:  # Every job must give a result, or the loop below would wait for ever.
+                ended.put(unfinished(job, folder, repr(error)))
+
+    for device in range(max(len(gpus), 1)):
+        threading.Thread(target=work, args=(device,), daemon=True).start()
+    try:
+        for _ in jobs:
+            yield ended.get()
+    finally:
+        with choosing:
+            waiting.clear()
+        for child in list(children.values()):
+            child.kill()

@@ -1,0 +1,162 @@
+"""Read a plan file into jobs. Every fault is found before the first build starts."""
+
+import itertools
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trtready import options as readers
+from trtready.errors import InputError, choices
+from trtready.farm.gpus import GpuType
+from trtready.options import SPECS, Options, flag
+
+T = TypeVar("T")
+
+MOST_BYTES = 1 << 20
+MOST_BUILDS = 10_000
+_AXES = ("precisions", "gpus")
+_OWN = {"output": "give -o to build-all", "device": "name GPU types under `gpus`"}
+_OPTIONS = tuple(name for name in SPECS if name not in _OWN)
+_SPELLINGS = {"models": "model", "gpu": "gpus", "gpu_types": "gpus"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One build. `name` is its folder's, and `entry` the same without the GPU type, for Triton."""
+
+    name: str
+    entry: str
+    model: Path
+    gpu: GpuType | None
+    options: Options
+
+
+def read_plan(path: Path) -> list[Job]:
+    """Relative paths start at the plan's folder."""
+    plan = _keys(_load(path), ("model", "matrix", "defaults"), str(path))
+    matrix = _keys(plan.get("matrix", {}), _AXES, f"{path}, [matrix]", {"precision": "precisions"})
+    defaults = _keys(plan.get("defaults", {}), _OPTIONS, f"{path}, [defaults]")
+    folder = path.absolute().parent
+    _options(defaults, folder, f"{path}, [defaults]")
+    _axes(matrix, f"{path}, [matrix]")
+    if not isinstance(plan.get("model"), list) or not plan["model"]:
+        raise InputError(f'{path} lists no model: add a table [[model]], with two brackets, and path = "model.onnx"')
+    jobs: dict[str, Job] = {}
+    for number, table in enumerate(plan["model"], 1):
+        place = f"{path}, [[model]] {number}"
+        for job in _jobs(_keys(table, ("path", "name", *_AXES, *_OPTIONS), place), matrix, defaults, folder, place):
+            if jobs.setdefault(job.name.casefold(), job) is not job:
+                raise InputError(f"{place}: another build is also called {job.name!r}: give this model its own `name`")
+            if len(jobs) > MOST_BUILDS:
+                raise InputError(f"{path} asks for more than {MOST_BUILDS} builds: split it")
+    return list(jobs.values())
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise InputError(f"{path} is larger than 1 MiB, so it is no plan: give a TOML file of [[model]] tables")
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save the plan as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        hint = ": write a Windows path in single quotes" if re.search(r"hex value|Unescaped", str(error)) else ""
+        raise InputError(f"{path} is not valid TOML: {error}{hint}") from None
+
+
+def _keys(table: object, known: Iterable[str], place: str, spellings: Mapping[str, str] = {}) -> dict[str, Any]:
+    """Keys may be spelled as on the command line: `max-shapes`, `no-verify`."""
+    if not isinstance(table, dict):
+        raise InputError(f"{place}: expected a table of keys")
+    known, result = tuple(known), {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        name = spellings.get(name) or _SPELLINGS.get(name, name)
+        if name.startswith("no_") and name[3:] in known and SPECS[name[3:]].read is readers.switch:
+            name, value = name[3:], not value if isinstance(value, bool) else value
+        if name not in known:
+            raise InputError(f"{place}: no key {key!r} here: {_advice(name, known)}")
+        if name in result:
+            raise InputError(f"{place}: {name!r} is given twice")
+        result[name] = value
+    return result
+
+
+def _advice(name: str, known: tuple[str, ...]) -> str:
+    if name in _OWN:
+        return _OWN[name]
+    if name in _AXES or name in _OPTIONS:
+        return f"put it under [{'matrix' if name in _AXES else 'defaults'}], or in a [[model]]"
+    return choices(name, known)
+
+
+def _options(values: Mapping[str, Any], folder: Path, place: str) -> Options:
+    values = {"cache": True, **values}
+    if isinstance(ranges := values.get("dim"), dict):
+        values["dim"] = [f"{name}={_range(sizes)}" for name, sizes in ranges.items()]
+    try:
+        options = Options(**values)
+    except InputError as error:
+        name = next((name for name in values if str(error).startswith(flag(name) + " ")), "")
+        raise InputError(f"{place}: {str(error).replace(flag(name), name + ' =', 1) if name else error}") from None
+    paths: dict[str, Any] = {
+        name: [folder / item for item in value] if SPECS[name].many else folder / value
+        for name in values
+        if SPECS[name].read is readers.path and (value := getattr(options, name))
+    }
+    return replace(options, **paths)
+
+
+def _range(sizes: object) -> str:
+    return ":".join(map(str, sizes)) if isinstance(sizes, list) else str(sizes)
+
+
+def _precision(value: object) -> str | None:
+    if (name := str(value).strip().lower()) not in readers.PRECISIONS:
+        raise ValueError(choices(name, readers.PRECISIONS))
+    return name
+
+
+def _axes(table: Mapping[str, Any], place: str) -> tuple[list[str | None], list[GpuType | None]]:
+    def axis(key: str, read: Callable[[object], T]) -> list[T | None]:
+        given, values = table.get(key, []), []
+        for value in given if isinstance(given, list) else [given]:
+            try:
+                values.append(read(value))
+            except ValueError as error:
+                raise InputError(f"{place}: {key} has {value!r}: {error}") from None
+        return list(dict.fromkeys(values)) or [None]
+
+    return axis("precisions", _precision), axis("gpus", GpuType.read)
+
+
+def _jobs(
+    table: dict[str, Any], matrix: dict[str, Any], defaults: dict[str, Any], folder: Path, place: str
+) -> Iterable[Job]:
+    try:
+        model = folder / readers.path(table.get("path"))
+    except ValueError:
+        raise InputError(f'{place}: give the model\'s file, as path = "model.onnx"') from None
+    name = table.get("name", _default_name(model))
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w .+-]{0,99}", name) or name.endswith(".json"):
+        raise InputError(f"{place}: name = {name!r}: it becomes a folder's name, so use letters, digits, - and _")
+    options = _options(defaults | {key: table[key] for key in table if key in SPECS}, folder, place)
+    own = {"precisions": [options.precision]} if "precision" in table else {}
+    precisions, gpus = _axes(matrix | own | table, place)
+    for precision, gpu in itertools.product(precisions, gpus):
+        entry = "-".join(filter(None, [name, precision]))
+        chosen = replace(options, precision=precision or options.precision)
+        yield Job(f"{entry}-{gpu.slug}" if gpu else entry, entry, model, gpu, chosen)
+
+
+def _default_name(model: Path) -> str:
+    """Many exporters call every file `model.onnx`, and then the folder tells them apart."""
+    stem = model.parent.resolve().name if model.stem == "model" else model.stem
+    return re.sub(r"[^\w .+-]", "_", stem).lstrip(" .+-")[:100] or "model"
