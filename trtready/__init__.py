@@ -1,5 +1,48 @@
-"""From an ONNX file to a checked TensorRT engine."""
+"""From an ONNX file to a checked TensorRT engine. Each command is one function here, loaded on first use."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trtready.errors import InputError, MachineError, TrtreadyError
 from trtready.version import __version__
 
-__all__ = ["__version__"]
+if TYPE_CHECKING:
+    from trtready.api import check, prepare, verify
+    from trtready.farm import build_all
+    from trtready.pipeline.bench import bench
+    from trtready.pipeline.doctor import doctor
+    from trtready.pipeline.rules import rules
+    from trtready.report import Report
+
+__all__ = [
+    "InputError",
+    "MachineError",
+    "Report",
+    "TrtreadyError",
+    "__version__",
+    "bench",
+    "build_all",
+    "check",
+    "doctor",
+    "prepare",
+    "rules",
+    "verify",
+]
+
+_HOMES = {
+    "Report": "report",
+    "bench": "pipeline.bench",
+    "build_all": "farm",
+    "check": "api",
+    "doctor": "pipeline.doctor",
+    "prepare": "api",
+    "rules": "pipeline.rules",
+    "verify": "api",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -97,6 +97,10 @@ class Builder:
             raise Unreadable(f"the network cannot be read back: {error}") from None
         write_model(network, destination)
 
+    def cancel(self) -> None:
+        """Stop a build that another thread is waiting for."""
+        self._child.kill()
+
     def close(self) -> None:
         self._child.close()
 

@@ -16,6 +16,8 @@ def copy_node(node: Node, known: dict[Value, Value]) -> Node:
 
 def copy_graph(graph: Graph, known: dict[Value, Value]) -> Graph:
     inputs = [Value(value.name, value.dtype) for value in graph.inputs]
+    for new, old in zip(inputs, graph.inputs, strict=True):
+        new.container = old.container
     known.update(zip(graph.inputs, inputs, strict=True))
     nodes = []
     for node in graph.nodes:

@@ -22,17 +22,19 @@ _CHUNK = 1 << 22
 Place = Callable[[Tensor], "tuple[str, int] | None"]
 
 
-def save(model: Model, path: Path) -> list[Path]:
+def save(model: Model, path: Path, adopt: bool = True) -> list[Path]:
     """Write the model with all that is known of its tensors, and return the files.
 
-    Afterwards the graph reads computed weights from the new file, so none is computed twice.
+    With `adopt`, the graph afterwards reads its weights from the new file, or holds them.
     """
     constants = assign_names(model)
-    large = list(dict.fromkeys(t for value in constants if (t := value.tensor) and _is_large(t)))
+    large = _large(constants)
     if sum(tensor.nbytes for tensor in large) < SINGLE_FILE_BYTES:
+        for tensor in large:
+            tensor.source = np.array(tensor.numpy())
         large = []
     data = path.with_name(path.name + WEIGHTS_SUFFIX)
-    places = {tensor: (data.name, offset) for tensor, offset in _write_weights(large, data).items()}
+    places = {tensor: (data.name, offset) for tensor, offset in _write_weights(large, data, adopt).items()}
     path.write_bytes(_Writer(model, places.get, annotate=True).model(constants).SerializeToString())
     return [path, data] if large else [path]
 
@@ -40,7 +42,7 @@ def save(model: Model, path: Path) -> list[Path]:
 def draft(model: Model, scratch: Path, annotate: bool = False) -> Draft:
     """The model for a runtime, pointing at its weights where they lie. Those in no file yet go to `scratch`."""
     constants = assign_names(model)
-    large = list(dict.fromkeys(t for value in constants if (t := value.tensor) and _is_large(t)))
+    large = _large(constants)
     unsaved = [tensor for tensor in large if not isinstance(tensor.source, Extent)]
     if sum(tensor.nbytes for tensor in unsaved) >= SINGLE_FILE_BYTES:
         _write_weights(unsaved, scratch / f"{len(list(scratch.iterdir()))}{WEIGHTS_SUFFIX}")
@@ -65,11 +67,12 @@ def write_node(node: Node, proto: NodeProto) -> None:
     proto.output[:] = [f"out{index}" for index in range(len(node.outputs))]
 
 
-def _is_large(tensor: Tensor) -> bool:
-    return tensor.nbytes >= LARGE and tensor.dtype != dtypes.STRING
+def _large(constants: list[Value]) -> list[Tensor]:
+    tensors = dict.fromkeys(value.tensor for value in constants if value.tensor)
+    return [tensor for tensor in tensors if tensor.nbytes >= LARGE and tensor.dtype != dtypes.STRING]
 
 
-def _write_weights(tensors: list[Tensor], path: Path) -> dict[Tensor, int]:
+def _write_weights(tensors: list[Tensor], path: Path, adopt: bool = True) -> dict[Tensor, int]:
     offsets: dict[Tensor, int] = {}
     if not tensors:
         return offsets
@@ -82,7 +85,7 @@ def _write_weights(tensors: list[Tensor], path: Path) -> dict[Tensor, int]:
             else:
                 file.write(tensor.raw())
     real = path.resolve()
-    for tensor, offset in offsets.items():
+    for tensor, offset in offsets.items() if adopt else ():
         tensor.source = Extent(real, offset)
     return offsets
 

@@ -68,7 +68,7 @@ def signature(op: str, version: int = LATEST) -> Signature | None:
         schema.max_input,
         schema.max_output,
         frozenset(i for i, formal in enumerate(outputs) if formal.option == options.Optional),
-        {key: attribute.type.value for key, attribute in attributes.items()},
+        {key: int(attribute.type) for key, attribute in attributes.items()},  # type: ignore[call-overload]
         tuple(key for key, attribute in attributes.items() if attribute.required),
         bool(inputs) and not inputs[-1].is_homogeneous,
     )

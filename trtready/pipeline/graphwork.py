@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from trtready.errors import InputError, choices
-from trtready.graph import Model, Value, dims
+from trtready.graph import Model, Node, Value, dims, schemas
 from trtready.graph.files import Source
 from trtready.graph.load import claim_of, load
 from trtready.options import Options
@@ -15,10 +15,10 @@ from trtready.repair.driver import Driver, Settings
 from trtready.repair.findings import blockers_of, repairs_of
 from trtready.repair.opsets import opset_to_save
 from trtready.repair.rule import Phase, all_rules
-from trtready.report.findings import Blocker, Repair
+from trtready.report.findings import Blocker, Profile, Repair
 from trtready.shapes.declared import Declared, declare_inputs
 from trtready.shapes.profiles import Plan, plan_profiles
-from trtready.shapes.request import Request, Shapes, read_request
+from trtready.shapes.request import ENDS, Request, Shapes, read_request
 from trtready.shapes.sizing import Sizing
 from trtready.shapes.solver import Solver
 from trtready.target import Target
@@ -41,6 +41,11 @@ class Work:
     notes: list[str] = field(default_factory=list)
     plan: Plan = field(init=False)
 
+    @property
+    def foreign_nodes(self) -> list[Node]:
+        """Those whose operator ONNX does not define: plugins, at best."""
+        return [node for node in self.model.graph.walk() if schemas.signature(node.op) is None]
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -60,7 +65,8 @@ def make_target(name: str, options: Options) -> Target:
     for skipped in options.skip_rule:
         if skipped not in rules:
             raise InputError(f"--skip-rule: no rule {skipped!r}: {choices(skipped, rules)}")
-    return Target(name, {limit.name for s in options.skip_rule for limit in rules[s].limits if limit.silent})
+    ignored = {limit.name for s in options.skip_rule for limit in rules[s].limits if limit.silent}
+    return Target(name, ignored | {"unknown_operator"} if options.plugin else ignored)
 
 
 def prepare_graph(source: Source, options: Options, target: Target, examples: Sequence[Shapes] = ()) -> Work:
@@ -97,6 +103,19 @@ def reinterpret(
     return twin.model
 
 
+def analyse(source: Source, target: str, profiles: Sequence[Profile], examples: Sequence[Shapes]) -> Work:
+    """Shapes and profiles for a model that was prepared earlier. Nothing is repaired."""
+    with collector_paused():
+        work = _fold(source, Options(), examples, Settings(Target(target), rules=(), literal=True))
+    sizing = Sizing(work.model, work.driver.solver)
+    work.plan = Plan(sizing)
+    for profile in profiles:
+        ends = [{name: getattr(ranges, end) for name, ranges in profile.items() if not ranges.values} for end in ENDS]
+        work.plan.points.append(list(map(sizing.point_of, ends)))
+        work.declared.values |= {name: [r.min, r.opt, r.max] for name, r in profile.items() if r.values}
+    return work
+
+
 def _fold(source: Source, options: Options, examples: Sequence[Shapes], settings: Settings) -> Work:
     started = time.perf_counter()
     model = load(source, options.outputs)
@@ -105,6 +124,7 @@ def _fold(source: Source, options: Options, examples: Sequence[Shapes], settings
     request = read_request(options, list(model.declared))
     declared = declare_inputs(model, solver, request, examples, options.dynamic_batch)
     settings.size_limit, settings.batch, settings.shape_inputs = options.size_limit, declared.batch, declared.values
+    settings.vouched = bool(examples) or not options.verify
     types = {name: claim_of(info.type).dtype for name, info in (model.declared_outputs | model.declared).items()}
     work = Work(
         model, Driver(model, solver, settings), request, declared, len(source.proto.graph.node), model.opsets[""], types

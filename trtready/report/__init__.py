@@ -14,11 +14,13 @@ Status = Literal["ready", "prepared", "blocked", "mismatch"]
 
 @dataclass
 class Source:
-    """The model that was read, and its size before and after."""
+    """The model that was read, and its size before and after. `from_folder` is its path from the output folder."""
 
     path: str = ""
+    from_folder: str = ""
     opset: int = 0
     nodes: int = 0
+    prepared_opset: int = 0
     prepared_nodes: int = 0
 
 
@@ -53,6 +55,7 @@ class Report:
     outputs: list[Boundary] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
     dims: list[dict[str, list[int]]] = field(default_factory=list)
+    proposed_dims: list[str] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
     divergence: Divergence | None = None
     precision: Precision | None = None

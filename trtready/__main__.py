@@ -1,0 +1,5 @@
+"""`python -m trtready`."""
+
+from trtready.cli import main
+
+main()

@@ -1,0 +1,151 @@
+"""Compare outputs. Integers and booleans are exact; the tolerance for floats follows the type and the scale."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from trtready.errors import InputError, choices
+from trtready.graph import dtypes
+from trtready.graph.dtypes import Array
+from trtready.options import Options
+from trtready.report.findings import OutputError
+
+Arithmetic = Literal["float32", "tf32", "float16", "bfloat16"]
+
+DEFAULTS: dict[Arithmetic, tuple[float, float]] = {
+    "float32": (1e-3, 5e-4),
+    "tf32": (1e-2, 2e-2),
+    "float16": (1e-2, 2e-2),
+    "bfloat16": (5e-2, 1e-1),
+}
+"""rtol, and atol as a share of the reference's mean magnitude. TF32 and float16 both keep 10 bits."""
+_SENTINEL = 1e4
+_FLOOR = 1e-3
+"""An output that is all zeros has no scale of its own, and gets this one."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """`rtol` and `atol` hold the user's own by output name, with "" for all outputs."""
+
+    arithmetic: Arithmetic = "float32"
+    rtol: Mapping[str, float] = field(default_factory=dict)
+    atol: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, options: Options, outputs: Collection[str], arithmetic: Arithmetic = "float32") -> Self:
+        return cls(arithmetic, _by_name(options.rtol, outputs, "--rtol"), _by_name(options.atol, outputs, "--atol"))
+
+    def is_given(self, name: str) -> bool:
+        return any(key in given for given in (self.rtol, self.atol) for key in (name, ""))
+
+    def at(self, name: str, scale: float) -> tuple[float, float]:
+        rtol, share = DEFAULTS[self.arithmetic]
+        return self.rtol.get(name, self.rtol.get("", rtol)), self.atol.get(name, self.atol.get("", share * scale))
+
+
+def coarsest(*kinds: Arithmetic) -> Arithmetic:
+    return max(kinds, key=list(DEFAULTS).index)
+
+
+def _by_name(texts: Sequence[str | float], outputs: Collection[str], option: str) -> dict[str, float]:
+    given = {}
+    for text in map(str, texts):
+        name, _, number = text.rpartition(":")
+        name = name if name in outputs else name.strip("'\" ")
+        if name and name not in outputs:
+            raise InputError(f"{option}: the model has no output {name!r}: {choices(name, outputs)}")
+        given[name] = float(number)
+    return given
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind in "fV" or dtypes.from_numpy(array.dtype) in dtypes.FLOATS
+
+
+def compare_all(got: Mapping[str, Array], want: Mapping[str, Array], tolerance: Tolerance) -> list[OutputError]:
+    missing = [OutputError(name, False, note="it is missing") for name in want if name not in got]
+    return missing + [compare(name, got[name], array, tolerance) for name, array in want.items() if name in got]
+
+
+def compare(name: str, got: Array, want: Array, tolerance: Tolerance) -> OutputError:
+    if got.shape != want.shape:
+        return OutputError(name, False, outside=1.0, note=f"its shape is {list(got.shape)}, not {list(want.shape)}")
+    if not want.size:
+        return OutputError(name, True, vacuous="empty")
+    with np.errstate(all="ignore"):
+        error = _floats(name, got, want, tolerance) if is_float(want) else _exact(name, got, want)
+    if not error.vacuous and want.size > 1 and np.all(want == want.flat[0]):
+        error.vacuous = "constant"
+    return error
+
+
+def _exact(name: str, got: Array, want: Array) -> OutputError:
+    """An int64 may hold the bits of a uint64 that TensorRT cannot return."""
+    wrong = np.asarray((got.astype(want.dtype) if want.dtype == np.uint64 else got) != want)
+    error = OutputError(name, not wrong.any(), outside=float(wrong.mean()))
+    if not error.passed:
+        gap = (
+            wrong
+            if want.dtype.kind in "OSU"
+            else np.where(wrong, np.abs(got.astype("d") - want.astype("d")).clip(1), 0)
+        )
+        error.max_abs, error.worst = float(gap.max()), _place(gap)
+    return error
+
+
+def _floats(name: str, got: Array, want: Array, tolerance: Tolerance) -> OutputError:
+    work: type[np.floating[Any]] = np.float64 if want.dtype == np.float64 or want.size < 1 << 16 else np.float32
+    a, b = got.astype(work, copy=False).reshape(-1), want.astype(work, copy=False).reshape(-1)
+    finite, size = np.isfinite(b), np.abs(b)
+    ordinary = _ordinary(b, finite)
+    rtol, atol = tolerance.at(name, float(size.mean(where=ordinary, dtype="d") if ordinary.any() else 0) or _FLOOR)
+    gap = np.abs(a - b)
+    if not np.isfinite(gap).all():
+        gap = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(gap), np.inf, gap))
+        size = np.where(finite, size, 0)
+    excess = gap - (atol + rtol * size)
+    outside = excess > 0
+    error = OutputError(name, not outside.any(), float(gap.max()), outside=float(outside.mean()), rtol=rtol, atol=atol)
+    error.nans, error.infs = int(np.isnan(a).sum()), int(np.isinf(a).sum())
+    error.vacuous = "" if finite.any() else "NaN or infinite on both sides"
+    if error.max_abs:
+        error.max_rel = float((gap / np.maximum(size, atol or np.finfo(work).tiny)).max())
+        error.worst = _place((gap if error.passed else excess).reshape(want.shape))
+    error.cosine = 1.0 if not error.max_abs else cosine(a[ordinary], b[ordinary])
+    return error
+
+
+def _ordinary(values: Array, finite: Array) -> Array:
+    """Leave out a fill value such as a mask's -3.4e38, which would hide every real error."""
+    lowest = values.min(where=finite, initial=0)
+    rest = finite & (values != lowest)
+    return rest if lowest <= -_SENTINEL and np.abs(values).max(where=rest, initial=0) < -lowest / 10 else finite
+
+
+def cosine(got: Array, want: Array) -> float | None:
+    a, b = got.astype("d").reshape(-1), want.astype("d").reshape(-1)
+    with np.errstate(all="ignore"):
+        result = float(a @ b / np.sqrt((a @ a) * (b @ b)))
+    return min(result, 1.0) if np.isfinite(result) else None
+
+
+def relative_error(got: Array, want: Array) -> float:
+    """The root mean square of the difference, over that of the reference. Infinite where shapes or NaNs differ."""
+    if got.shape != want.shape:
+        return np.inf
+    a, b = got.astype("d").reshape(-1), want.astype("d").reshape(-1)
+    finite = np.isfinite(b)
+    if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+        return np.inf
+    kept = _ordinary(b, finite)
+    with np.errstate(all="ignore"):
+        gap = float(np.linalg.norm(a[kept] - b[kept]))
+        result = gap / float(np.linalg.norm(b[kept]) or np.finfo("d").tiny)
+    return result if np.isfinite(result) else np.inf
+
+
+def _place(array: Array) -> list[int]:
+    return [int(index) for index in np.unravel_index(np.argmax(array), array.shape)]

@@ -1,0 +1,103 @@
+"""`prepare` and `check`: around the stages, the source, the output folder and the report's files."""
+
+import dataclasses
+import importlib.metadata
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from trtready.backends import machine
+from trtready.backends.trtexec import trtexec_line
+from trtready.errors import InputError
+from trtready.graph.files import Source
+from trtready.options import Options
+from trtready.pipeline import publish, sources
+from trtready.pipeline.describe import verdict
+from trtready.pipeline.graphwork import make_target
+from trtready.pipeline.job import Job, Listener, silent
+from trtready.pipeline.sources import ModelLike
+from trtready.pipeline.stages import graph_work, run_stages
+from trtready.pipeline.store import digest_of
+from trtready.pipeline.workers import Workers
+from trtready.render.html import to_html
+from trtready.report import Report
+from trtready.report.codec import to_json
+
+
+def run_prepare(
+    model: ModelLike, options: Options, listener: Listener = silent, workers: Workers | None = None
+) -> Report:
+    """`workers` lets many runs with equal options share their child processes."""
+    target = machine.choose_target(options.target)
+    machine.check_options(target, options)
+    if options.require_gpu and not options.build:
+        raise InputError("--require-gpu needs an engine to run: drop it, or drop --no-build")
+    listener("Reading the model", None)
+    source = sources.open_source(model)
+    folder = Path(options.output or f"{source.path.stem if source.path else 'model'}.trtready")
+    files = sources.weight_files(source)
+    given = [Path(path) for path in (*options.inputs, *filter(None, [options.surgery]))]
+    publish.check_folder(folder, [*files, *given], source.path, chosen=options.output is not None)
+    with ExitStack() as stack:
+        staging = stack.enter_context(publish.staging_for(folder))
+        workers = workers or stack.enter_context(Workers(target, options))
+        workers.start()
+        job = _job(source, options, workers, staging, listener)
+        report = job.report
+        report.folder, report.source.from_folder = str(folder), publish.route(folder, source.path)
+        hashing = options.build or options.verify or options.benchmark
+        digests = {f"source/{p.name}": workers.threads.submit(digest_of, p) for p in files if hashing}
+        logged = len(workers.builder.log) if options.build else 0
+        run_stages(job)
+        digests |= {
+            name: workers.threads.submit(digest_of, staging / name)
+            for name in report.files
+            if hashing and "/" not in name
+        }
+        if options.build and (log := workers.builder.log[logged:]):
+            (staging / "tensorrt.log").write_text(log, encoding="utf-8", errors="backslashreplace")
+            job.keep(staging / "tensorrt.log")
+        report.hashes = {name: digest.result() for name, digest in digests.items()}
+        report.trtexec = trtexec_line(target, options, report.profiles)
+        report.verdict = verdict(report)
+        write_reports(job)
+        publish.publish(staging, folder, report.files)
+    return report
+
+
+def run_check(model: ModelLike, options: Options, listener: Listener = silent) -> Report:
+    target = machine.choose_target(options.target)
+    options = dataclasses.replace(options, build=False, verify=False, benchmark=False)
+    with Workers(target, options) as workers:
+        job = _job(sources.open_source(model), options, workers, Path(), listener)
+        report = job.report
+        report.blockers = graph_work(job, make_target(target, options)).blockers
+    if report.blockers and (stage := report.stage("repair")):
+        report.status, stage.status, stage.reason = "blocked", "failed", report.blockers[0].reason
+    report.verdict = verdict(report)
+    return report
+
+
+def write_reports(job: Job) -> None:
+    job.keep(job.staging / "report.html")
+    job.keep(job.staging / publish.REPORT)
+    (job.staging / "report.html").write_text(to_html(job.report), encoding="utf-8", errors="backslashreplace")
+    (job.staging / publish.REPORT).write_text(to_json(job.report), encoding="utf-8")
+
+
+def _job(source: Source, options: Options, workers: Workers, staging: Path, listener: Listener) -> Job:
+    report = Report(target=workers.target, options=options.changed())
+    report.source.path = str(source.path or "")
+    report.versions |= {"onnx": onnx.__version__, "numpy": np.__version__}
+    if options.verify:
+        report.versions["onnxruntime"] = _runtime_version()
+    if options.surgery:
+        source = sources.operate(source, Path(options.surgery))
+    return Job(source, options, sources.user_feeds(source, options), workers, staging, listener, report)
+
+
+def _runtime_version() -> str:
+    found = (d for name in ("onnxruntime-gpu", "onnxruntime") for d in importlib.metadata.distributions(name=name))
+    return next((distribution.version for distribution in found), "")

@@ -1,0 +1,34 @@
+"""The benchmark stage: the engine on the GPU, or else the original against the prepared model on the CPU."""
+
+from trtready.backends.machine import Machine
+from trtready.benchmark import NotTimed, benchmark_cpu, benchmark_engine
+from trtready.comparison.subject import fit
+from trtready.draft import Draft
+from trtready.graph.save import draft
+from trtready.pipeline.checks import Checks
+from trtready.pipeline.job import ENGINE, MODEL
+
+
+def time_result(checks: Checks, machine: Machine | None) -> None:
+    """`machine` is given where there is an engine."""
+    job, model, sampler = checks.job, checks.work.model, checks.sampler
+    with job.stage("benchmark", "Timing") as stage:
+        prepared = Draft.read(job.staging / MODEL)
+        try:
+            if machine and machine.gpu:
+                feeds = [sampler.feed("opt", best) for _, best, _ in checks.work.plan.points]
+                given = {feed.label: fit(feed.arrays, model) for feed in feeds}
+                job.report.benchmark = benchmark_engine(machine, job.staging / ENGINE, prepared, given, job.options)
+                return
+            tried = [trial.feed for trial in checks.trials] or [sampler.feed(*p) for p in sampler.affordable()]
+            if not tried:
+                raise NotTimed("the model's tensors are too large to run here")
+            feed = min(tried, key=lambda feed: sampler.cost.work(checks.work.plan.sizing.point_of(feed.shapes)))
+            feed = next((other for other in tried if ", opt:" in other.label), feed)
+            original = draft(checks.references.original, job.scratch)
+            job.report.benchmark = benchmark_cpu(original, prepared, fit(feed.arrays, model), job.options, feed.arrays)
+            stage.reason = "on the CPU: this says nothing about the engine"
+        except NotTimed as error:
+            stage.status, stage.reason = "skipped", str(error)
+            if job.options.require_gpu:
+                job.report.machine_fault = f"--require-gpu was given, but {error}"

@@ -1,0 +1,55 @@
+"""The child processes of a run. Each starts when first asked for, and may serve several runs with equal options."""
+
+import dataclasses
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from trtready.backends.machine import Machine, Target, probe
+from trtready.options import Options
+
+if TYPE_CHECKING:
+    from trtready.backends.builder import Builder
+    from trtready.backends.runtime import Runtime
+
+BUILD_SECONDS = 4 * 3600
+RUN_SECONDS = 600
+
+
+class Workers:
+    def __init__(self, target: Target, options: Options) -> None:
+        self.target, self._options = target, options
+        self._children = ExitStack()
+        self.threads = ThreadPoolExecutor(3)
+
+    def start(self) -> None:
+        """Let the children import their libraries while the graph is worked on."""
+        if self._options.build:
+            _ = self.machine, self.builder
+        if self._options.verify:
+            _ = self.runtime
+
+    @cached_property
+    def machine(self) -> Future[Machine]:
+        return self.threads.submit(probe, self.target, self._options)
+
+    @cached_property
+    def builder(self) -> "Builder":
+        from trtready.backends.builder import Builder
+
+        options = dataclasses.replace(self._options, timeout=self._options.timeout or BUILD_SECONDS)
+        return self._children.enter_context(Builder(self.target, options))
+
+    @cached_property
+    def runtime(self) -> "Runtime":
+        from trtready.backends.runtime import Runtime
+
+        return self._children.enter_context(Runtime(self._options.timeout or RUN_SECONDS, self._options.device))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._children.close()
+        self.threads.shutdown(cancel_futures=True)
