@@ -69,6 +69,7 @@ def _describe(build: Build, report: Report) -> None:
         first, others = report.blockers[0], len(report.blockers) - 1
         place = first.node or first.tensor or first.op
         build.message = f"{place + ': ' if place else ''}{first.reason}" + (f" (and {others} more)" if others else "")
+    build.engine_checked = any(stage.name == "engine_check" and stage.status == "passed" for stage in report.stages)
     build.engine_bytes = report.engine.bytes if report.engine else None
     if report.benchmark and report.benchmark.on_gpu:
         build.median_ms = report.benchmark.points[0].subject.median

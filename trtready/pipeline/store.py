@@ -14,6 +14,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from trtready.errors import InputError, MachineError
+from trtready.options import mebibytes
+
 DEFAULT_LIMIT_MIB = 20 * 1024
 _MANIFEST = "manifest.json"
 _PARTIAL = "partial"
@@ -28,6 +31,19 @@ class CacheUsage:
     entries: int
     bytes: int
     limit_bytes: int
+
+
+def cache(*, clear: bool = False, limit: int | str | None = None) -> CacheUsage:
+    """Describe the cache, after clearing it or setting its size limit (MiB, or as in `50G`)."""
+    try:
+        limit_mib = None if limit is None else mebibytes(limit)
+    except ValueError as error:
+        raise InputError(f"--limit {limit!r}: {error}") from None
+    store = Store()
+    try:
+        return store.manage(clear, limit_mib)
+    except OSError as error:
+        raise MachineError(f"cannot use the cache in {store.root}: {error.strerror}") from None
 
 
 def digest_of(path: Path, copy: Path | None = None) -> str:

@@ -21,6 +21,7 @@ class Build:
     message: str = ""
     cached: bool = False
     seconds: float = 0.0
+    engine_checked: bool = False
     engine_bytes: int | None = None
     median_ms: float | None = None
     node: str = ""

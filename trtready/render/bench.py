@@ -1,0 +1,53 @@
+"""Timings for a terminal."""
+
+from trtready.render.table import table
+from trtready.render.text import plain
+from trtready.report.timing import Benchmark, BenchResult, Point, Timing
+
+_HEAD = ("", "", "min", "mean", "median", "p90", "p95", "p99", "enqueue", "with copies", "runs/s", "MiB", "speed-up")
+
+
+def milliseconds(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def headline(benchmark: Benchmark) -> str:
+    """The first point, in one line."""
+    point = benchmark.points[0]
+    subject, baseline = point.subject, point.baseline
+    if not benchmark.on_gpu:
+        before = f", and the original {milliseconds(baseline.median)} ms" if baseline else ""
+        return f"on the CPU, not the engine: the prepared model takes {milliseconds(subject.median)} ms{before}"
+    against = f", {point.speedup:.2f} times the CUDA provider's speed" if point.speedup else ""
+    figures = f"median {milliseconds(subject.median)} ms, p99 {milliseconds(subject.p99)} ms"
+    line = f"{figures}, {subject.throughput:,.0f} runs/s on {benchmark.device}{against}"
+    return ". ".join([line, *subject.warnings])
+
+
+def summary(result: BenchResult) -> str:
+    benchmark = result.benchmark
+    timings = [(point, timing) for point in benchmark.points for timing in (point.subject, point.baseline) if timing]
+    remarks = [f"{point.label} {timing.label}: {text}".strip() for point, timing in timings for text in timing.warnings]
+    for change in result.changes:
+        verdict = "within the limit" if change.passed else "past the limit"
+        remarks.append(
+            f"{change.label or 'The median'} went from {milliseconds(change.before)} to {milliseconds(change.after)} ms "
+            f"({change.slower:+.1%}): {verdict}."
+        )
+    heading = [f"{result.path} on {benchmark.device}. Times are in milliseconds.", f"Method: {benchmark.method}."]
+    rows = table(_HEAD, [_row(*timing) for timing in timings], right=range(2, len(_HEAD)))
+    return "\n\n".join(
+        filter(None, ["\n".join(map(plain, heading)), rows, "\n".join(map(plain, [*benchmark.notes, *remarks]))])
+    )
+
+
+def _row(point: Point, timing: Timing) -> list[str]:
+    times = (timing.min, timing.mean, timing.median, timing.p90, timing.p95, timing.p99)
+    return [
+        point.label,
+        timing.label + ", CUDA graph" * timing.cuda_graph,
+        *map(milliseconds, (*times, timing.enqueue, timing.with_copies)),
+        f"{timing.throughput:,.1f}",
+        "" if timing.memory_mib is None else f"{timing.memory_mib:,.0f}",
+        f"{point.speedup:.2f}x" if point.speedup and timing is point.subject else "",
+    ]
