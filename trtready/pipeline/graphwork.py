@@ -72,9 +72,9 @@ def make_target(name: str, options: Options) -> Target:
 def prepare_graph(source: Source, options: Options, target: Target, examples: Sequence[Shapes] = ()) -> Work:
     rules = [name for name in all_rules() if name not in options.skip_rule]
     with collector_paused():
-        work = _fold(source, options, examples, Settings(target, rules=rules, free_every_batch=options.dynamic_batch))
+        work = fold_graph(source, options, examples, Settings(target, rules=rules, free_every_batch=options.dynamic_batch))
         if not options.dynamic_batch and _loses_batch(work):
-            freed = _fold(source, options, examples, Settings(target, rules=rules, free_every_batch=True))
+            freed = fold_graph(source, options, examples, Settings(target, rules=rules, free_every_batch=True))
             work = work if _loses_batch(freed) or any(node.fault for node in freed.model.graph.walk()) else freed
         model, started = work.model, time.perf_counter()
         if stale := [value.name for node in model.graph.walk() for value in node.outputs if _is_stale(value, model)]:
@@ -97,7 +97,7 @@ def reinterpret(
     used = work.driver.settings
     settings = Settings(used.target, rules=rules, literal=True, free_every_batch=used.free_every_batch)
     with collector_paused():
-        twin = _fold(source, options, examples, settings)
+        twin = fold_graph(source, options, examples, settings)
         twin.driver.run(phase for phase in Phase if phase != Phase.MEND and rules)
         _finish(twin.model)
     return twin.model
@@ -106,7 +106,7 @@ def reinterpret(
 def analyse(source: Source, target: str, profiles: Sequence[Profile], examples: Sequence[Shapes]) -> Work:
     """Shapes and profiles for a model that was prepared earlier. Nothing is repaired."""
     with collector_paused():
-        work = _fold(source, Options(), examples, Settings(Target(target), rules=(), literal=True))
+        work = fold_graph(source, Options(), examples, Settings(Target(target), rules=(), literal=True))
     sizing = Sizing(work.model, work.driver.solver)
     work.plan = Plan(sizing)
     for profile in profiles:
@@ -116,7 +116,7 @@ def analyse(source: Source, target: str, profiles: Sequence[Profile], examples: 
     return work
 
 
-def _fold(source: Source, options: Options, examples: Sequence[Shapes], settings: Settings) -> Work:
+def fold_graph(source: Source, options: Options, examples: Sequence[Shapes], settings: Settings) -> Work:
     started = time.perf_counter()
     model = load(source, options.outputs)
     loaded = time.perf_counter()

@@ -40,6 +40,8 @@ class Builder:
         self.model: Model = driver.model
         self.solver: Solver = driver.solver
         self.settings: Settings = driver.settings
+        self.ranges: dict[Value, tuple[int, int]] = {}
+        """Values that rules know to hold only whole numbers between two bounds."""
 
     def __getattr__(self, op: str) -> Operator:
         if not op[0].isupper():

@@ -39,6 +39,7 @@ class Settings:
     `literal` keeps every node that is not constant, for a reference that shares little with the prepared model.
     `shape_inputs` are the inputs for whose values the user gave a range.
     `batch` is the dimension that constant Reshape targets may have baked in, with its size at export or 0.
+    `vouched` says that the user gave real inputs to check with, or waived the checks.
     """
 
     target: Target
@@ -48,6 +49,7 @@ class Settings:
     shape_inputs: Collection[str] = ()
     batch: tuple[Dim, int] | None = None
     free_every_batch: bool = False
+    vouched: bool = False
 
 
 class Use(NamedTuple):

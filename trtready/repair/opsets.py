@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trtready.graph import Model, Node, Value, dtypes, schemas
+from trtready.target.cpu_kernels import NO_KERNEL_AFTER_OLDEST
 
 if TYPE_CHECKING:
     from trtready.repair.builder import Builder
@@ -172,6 +173,8 @@ def opset_to_save(model: Model) -> int:
         if "::" not in node.op
     }
     opset = min(max(model.opsets[""], schemas.OLDEST), schemas.NEWEST)
+    if any(form[0] in NO_KERNEL_AFTER_OLDEST for form in forms):
+        opset = schemas.OLDEST
     for form in forms:
         opset = max(opset, next((v for v in range(opset, schemas.NEWEST + 1) if _fits(v, *form)), opset))
     return opset

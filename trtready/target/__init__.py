@@ -26,13 +26,16 @@ class Target:
         self.name = name
         self.misread: set[tuple[str, str]] = set()
         self._limits = [entry for entry in limits().values() if name in entry.targets and entry.name not in ignored]
-        self._by_op: dict[str, list[Limit]] = {}
+        self._by_form: dict[tuple[str, frozenset[int]], list[Limit]] = {}
 
     def refusals(self, node: Node) -> tuple[str, ...]:
         """The names of the limits that the node breaks."""
-        entries = self._by_op.get(node.op)
+        types = frozenset([value.dtype for value in node.inputs + node.outputs if value])
+        entries = self._by_form.get((node.op, types))
         if entries is None:
-            entries = self._by_op[node.op] = [e for e in self._limits if node.op in e.ops or ANY in e.ops]
+            entries = self._by_form[node.op, types] = [
+                e for e in self._limits if (node.op in e.ops or ANY in e.ops) and (not e.types or e.types & types)
+            ]
         broken: tuple[str, ...] = ()
         for entry in entries:
             try:

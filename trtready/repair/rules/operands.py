@@ -1,0 +1,172 @@
+"""Operands of a type or shape that ONNX forbids. No runtime gives these nodes a meaning, so the rules choose one."""
+
+from functools import cache
+
+import numpy as np
+
+from trtready.graph import Model, Node, Value, dtypes, schemas
+from trtready.graph.load import claim_of
+from trtready.repair.builder import Builder
+from trtready.repair.rule import Phase, model_rule, rule
+from trtready.target.limit import ANY, names
+
+_PLAIN = dtypes.INTEGERS | dtypes.FLOATS | {dtypes.BOOL}
+_INDICES = frozenset({dtypes.INT32, dtypes.INT64})
+_LOGIC = {"BitwiseAnd": "And", "BitwiseNot": "Not", "BitwiseOr": "Or", "BitwiseXor": "Xor"}
+_LOGIC |= {"Add": "Or", "Max": "Or", "Min": "And", "Mul": "And"}
+_SELECTING = names("Abs Clip GlobalMaxPool MaxPool Neg PRelu ReduceMax ReduceMin Relu Sign TopK")
+_CHANNELS_FIRST = ("BatchNormalization", "Conv", "ConvTranspose", "InstanceNormalization")
+_KEEPS_LAYOUT = ("Add", "AveragePool", "Concat", "MaxPool", "Mul", "Sub", "Sum")
+_LAST_MXNET_OPSET = 12
+
+
+@rule(ANY, kind="interpretation", phase=Phase.MEND)
+def mixed_operand_types(node: Node, op: Builder) -> list[Value] | None:
+    """Operands that must share a type do not, as after a missing Cast or a half-finished float16 conversion.
+
+    Where the file states one type for all of them, they get it. Otherwise floats win over integers and the wider
+    type over the narrower, as in PyTorch. A float constant takes the type of the float tensor beside it if it fits.
+    """
+    groups = _mixed(node.op, tuple([value.dtype if value else 0 for value in node.inputs]))
+    if not groups:
+        return None
+    inputs = list(node.inputs)
+    for group in groups:
+        dtype = _common_type([node[index] for index in group], op.model)
+        for index in group:
+            inputs[index] = op.force(op.cast(node[index], dtype))
+    return op.redo(node, inputs)
+
+
+@cache
+def _mixed(op: str, types: tuple[int, ...]) -> list[list[int]]:
+    found = schemas.signature(op)
+    groups: dict[str, list[int]] = {}
+    for index, dtype in enumerate(types):
+        if found and dtype in _PLAIN and len(found.allowed.get(found.input_variable(index), ())) > 1:
+            groups.setdefault(found.input_variable(index), []).append(index)
+    return [group for group in groups.values() if len({types[index] for index in group}) > 1]
+
+
+def _common_type(values: list[Value], model: Model) -> int:
+    types = {value.dtype for value in values}
+    if not types & dtypes.FLOATS:
+        promoted = dtypes.from_numpy(np.result_type(*map(dtypes.to_numpy, types)))
+        return promoted if promoted in dtypes.INTEGERS else dtypes.INT64
+    floats = [value for value in values if value.dtype in dtypes.FLOATS]
+    computed = [value for value in floats if value.tensor is None] or floats
+    stated = {claim.dtype if (claim := model.claims.get(value.name)) else value.dtype for value in computed}
+    for choice in (stated & types, {value.dtype for value in computed}):
+        if len(choice) == 1 and choice <= dtypes.FLOATS and all(_survives(value, *choice) for value in values):
+            return choice.pop()
+    return dtypes.DOUBLE if dtypes.DOUBLE in types else dtypes.FLOAT
+
+
+def _survives(value: Value, dtype: int) -> bool:
+    """Whether no element of a constant overflows, and a lone one does not vanish."""
+    before = value.const
+    if before is None or value.dtype == dtype:
+        return True
+    with np.errstate(over="ignore"):
+        after = before.astype(dtypes.to_numpy(dtype))
+    return bool((np.isinf(after) == np.isinf(before)).all()) and (before.size != 1 or after.any() == before.any())
+
+
+@rule(ANY, kind="interpretation", phase=Phase.MEND)
+def forbidden_operand_type(node: Node, op: Builder) -> list[Value] | None:
+    """An operand has a type that ONNX does not allow there, such as a uint8 condition or float16 scales.
+
+    Indices, sizes and conditions are cast. On booleans, a sum counts, Add is Or and Mul is And, as in PyTorch.
+    A function of floats gives float32 for integers.
+    """
+    casts = _forbidden(node.op, tuple([value.dtype if value else 0 for value in node.inputs]))
+    if not casts:
+        return None
+    x, stated = node[0], op.model.claims.get(node.output.name)
+    if 0 in casts and x.dtype == dtypes.BOOL and node.op in _LOGIC and (not stated or stated.dtype == dtypes.BOOL):
+        return op.multi(_LOGIC[node.op], 1, *node)
+    if 0 in casts and x.dtype not in dtypes.FLOATS and node.op in ("Ceil", "Floor", "Round"):
+        return [x]
+    results = op.redo(
+        node, [value and op.cast(value, casts.get(i, value.dtype)) for i, value in enumerate(node.inputs)]
+    )
+    return [op.cast(results[0], x.dtype), *results[1:]] if node.op in _SELECTING else results
+
+
+@cache
+def _forbidden(op: str, types: tuple[int, ...]) -> dict[int, int]:
+    """The type to cast each operand to."""
+    found, oldest = schemas.signature(op), schemas.signature(op, schemas.OLDEST)
+    casts: dict[int, int] = {}
+    for index, dtype in enumerate(types):
+        allowed = found.allowed.get(found.input_variable(index)) if found and "::" not in op else None
+        if not allowed or dtype not in _PLAIN or dtype in allowed:
+            continue
+        if oldest and dtype in oldest.allowed.get(oldest.input_variable(index), ()):
+            continue
+        whole = (dtypes.INT64, dtypes.INT32) if dtype not in dtypes.FLOATS or allowed <= _INDICES else ()
+        if choice := next((choice for choice in (*whole, dtypes.FLOAT, dtypes.BOOL) if choice in allowed), 0):
+            casts[index] = choice
+    return {} if "Quantize" in op and op != "DynamicQuantizeLinear" else casts
+
+
+@model_rule(kind="interpretation", phase=Phase.PATTERN)
+def misstated_output_type(model: Model, op: Builder) -> None:
+    """An output is computed in another type than the file declares, and is cast to the declared one.
+
+    A float is never cut down to a declared integer, nor a number to a declared boolean: the output keeps its type.
+    """
+    for index, (name, value) in enumerate(zip(model.output_names, model.graph.outputs, strict=True)):
+        stated = claim_of(model.declared_outputs[name].type).dtype if name in model.declared_outputs else 0
+        holds = dtypes.FLOATS if value.dtype in dtypes.FLOATS else _PLAIN - {dtypes.BOOL}
+        if value.dtype in _PLAIN and stated in holds and stated != value.dtype and not value.container:
+            cast = Node("Cast", [value], {"to": stated}, name=f"{name}/Cast")
+            model.graph.nodes.append(cast)
+            model.graph.exit.set_input(index, cast.output)
+            op.record(name)
+
+
+@rule("PRelu", kind="interpretation", phase=Phase.MEND)
+def channel_slope(node: Node, op: Builder) -> Value | None:
+    """A PRelu has one slope for each channel in a flat list, as MXNet writes it, which ONNX lays along the width.
+
+    The slopes move to the channel axis. Where the map is as wide as it has channels, both readings run. The slopes
+    then move only behind a channels-first layer, in a model that is from MXNet or has opset 12 or older.
+    """
+    x, slope = node
+    if slope.rank != 1 or x.rank < 3 or slope.dims[0] == 1 or slope.dims[0] != x.dims[1]:
+        return None
+    model = op.model
+    from_mxnet = "mxnet" in f"{model.header.producer_name} {model.graph.name}".lower()
+    if x.dims[-1] == x.dims[1] and not (
+        _is_channels_first(x) and (from_mxnet or model.opsets[""] <= _LAST_MXNET_OPSET)
+    ):
+        return None
+    return op.PRelu(x, op.Unsqueeze(slope, range(1, x.rank - 1)))
+
+
+def _is_channels_first(x: Value, steps: int = 3) -> bool:
+    node = x.made_by(*_KEEPS_LAYOUT) if steps else None
+    return bool(x.made_by(*_CHANNELS_FIRST)) or any(_is_channels_first(value, steps - 1) for value in node or ())
+
+
+@rule("Squeeze", kind="interpretation", phase=Phase.MEND)
+def squeeze_without_axes(node: Node, op: Builder) -> Value | None:
+    """A Squeeze has no axes, so its rank would change whenever a dynamic size happens to be 1.
+
+    An engine's ranks are fixed. The axes that are always 1 are dropped, and dynamic ones stay.
+    """
+    x, given = node[0], node.optional(1)
+    if (given is not None and given.sizes != (0,)) or x.shape is None or x.sizes is not None:
+        return None
+    axes = [axis for axis, dim in enumerate(x.dims) if dim == 1]
+    return op.Squeeze(x, axes) if axes else x
+
+
+@rule("Gemm", kind="interpretation", phase=Phase.MEND)
+def unflattened_gemm(node: Node, op: Builder) -> list[Value] | None:
+    """A Gemm reads a feature map that is not flattened, as Caffe's fully connected layer does. It gets a Flatten."""
+    a, b = node[0], node[1]
+    if a.rank <= 2 or node.attrs.get("transA") or a.dims[-1] == b.dims[node.attrs.get("transB", 0)]:
+        return None
+    return op.redo(node, [op.Flatten(a), *node.inputs[1:]]) if isinstance(a.dims[-1], int) else None

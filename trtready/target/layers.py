@@ -1,0 +1,172 @@
+"""Forms of single operators that TensorRT refuses, or reads as something else."""
+
+from trtready.graph import Node, dims, dtypes
+from trtready.target.limit import limit
+
+MOST_TOP_K = 3840
+_REWRITE = "Write the node in other operators, in the export or with --surgery edit.py."
+
+
+@limit("Attention", hint=_REWRITE, silent=True)
+def unfused_attention(node: Node) -> bool:
+    """TensorRT has a kernel only for plain half-precision attention, and ignores windows and key lengths."""
+    q, k, v = node[0], node[1], node[2]
+    attrs, width = node.attrs, q.dims[-1]
+    return not (
+        q.dtype == v.dtype
+        and q.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16)
+        and q.rank == 4
+        and k.dims == v.dims
+        and width in range(16, 257, 16)
+        and len(node.outputs) == 1
+        and not any(node.inputs[3:])
+        and not (attrs.get("softcap") or attrs.get("qk_matmul_output_mode"))
+        and not attrs.keys() & {"softmax_precision", "left_window_size", "right_window_size"}
+        and (not attrs.get("is_causal") or q.dims[2] == k.dims[2])
+    )
+
+
+@limit("LayerNormalization", hint=_REWRITE)
+def normalisation_statistics(node: Node) -> bool:
+    """TensorRT does not give the mean or the deviation of a LayerNormalization."""
+    return len(node.outputs) > 1
+
+
+@limit("GroupNormalization MeanVarianceNormalization SpaceToDepth HammingWindow", hint=_REWRITE, silent=True)
+def ignored_attribute(node: Node) -> bool:
+    """TensorRT's parser ignores one of this node's attributes."""
+    attrs = node.attrs
+    return attrs.get("num_groups") == 1 or attrs.get("mode") == "CRD" or bool(attrs.keys() & _NEWEST.get(node.op, ()))
+
+
+_NEWEST = {"MeanVarianceNormalization": {"epsilon"}, "HammingWindow": {"alpha", "beta"}}
+
+
+@limit("Trilu", hint="Write upper=1.", silent=True)
+def default_triangle(node: Node) -> bool:
+    """Without the attribute `upper`, TensorRT keeps the lower triangle and ONNX the upper."""
+    return "upper" not in node.attrs
+
+
+@limit("ReduceL1 ReduceL2 ReduceLogSum ReduceSumSquare", hint=_REWRITE, silent=True)
+def reduction_over_nothing(node: Node) -> bool:
+    """With no axes to reduce, TensorRT leaves out the absolute value, square or logarithm too."""
+    axes = node.optional(1)
+    return bool(node.attrs.get("noop_with_empty_axes")) and (axes is None or axes.sizes == (0,))
+
+
+@limit("LogSoftmax ReduceLogSumExp", hint=_REWRITE, silent=True)
+def unguarded_exponential(node: Node) -> bool:
+    """TensorRT's parser takes the logarithm of exponentials that may have overflowed or vanished."""
+    return True
+
+
+@limit("Softmax ArgMax ArgMin Hardmax", hint="Give the input a second axis.")
+def lone_axis(node: Node) -> bool:
+    """TensorRT needs two axes or more for this operator."""
+    return node[0].rank == 1
+
+
+@limit("MatMul", hint="Make the vector a matrix of one row.")
+def vector_times_batch(node: Node) -> bool:
+    """TensorRT cannot multiply a vector by a batch of matrices."""
+    return node[0].rank == 1 and node[1].rank > 2
+
+
+@limit("Einsum", hint="Use lower-case labels.")
+def einsum_labels(node: Node) -> bool:
+    """TensorRT takes only lower-case labels in an Einsum."""
+    return any(map(str.isupper, node.attrs["equation"]))
+
+
+@limit("Mod", hint=_REWRITE, types=dtypes.FLOATS)
+def float_modulo(node: Node) -> bool:
+    """TensorRT has no Mod of floats that takes the sign of the divisor."""
+    return not node.attrs.get("fmod")
+
+
+@limit("Clip", hint="Use Max and then Min.", silent=True)
+def crossed_bounds(node: Node) -> bool:
+    """With `min` above `max`, TensorRT gives `min` and ONNX `max`."""
+    low, high = node[1].const, node[2].const
+    return low is not None and high is not None and bool((low > high).any())
+
+
+@limit("Slice", hint="Give the Slice its axes.")
+def slice_without_axes(node: Node) -> bool:
+    """Without axes, TensorRT wants a start and an end for every axis."""
+    return node.optional(3) is None and node[1].dims[0] != node[0].rank
+
+
+@limit("Pad", hint="Slice first, and then pad.", silent=True)
+def cropping_pad(node: Node) -> bool:
+    """TensorRT wraps or reflects around the whole tensor, though a negative pad has cropped it."""
+    return node.attrs.get("mode", "constant") != "constant" and min(node[1].ints or [0]) < 0
+
+
+@limit("EyeLike", hint="Fix both sizes with --dim.")
+def dynamic_eye(node: Node) -> bool:
+    """TensorRT makes an identity matrix only of a fixed size."""
+    return node[0].sizes is None
+
+
+@limit("OneHot", hint="Use int64 indices and depth, and float32 or int64 values.")
+def one_hot_types(node: Node) -> bool:
+    """ONNX Runtime has a OneHot for only a few combinations of types."""
+    return not (node[0].dtype == node[1].dtype == dtypes.INT64 and node[2].dtype in (dtypes.FLOAT, dtypes.INT64))
+
+
+@limit("GatherND ScatterND", hint="Cast the indices to int64.", types=[dtypes.INT32])
+def int32_coordinates(node: Node) -> bool:
+    """ONNX Runtime takes only int64 indices here."""
+    return node[1].dtype == dtypes.INT32
+
+
+@limit("ScatterND ScatterElements", hint=_REWRITE)
+def reducing_scatter(node: Node) -> bool:
+    """TensorRT cannot be relied on to have the plugin that combines the updates of a scatter."""
+    return bool(node.attrs.get("reduction", "none") == "mean") or (node.op == "ScatterND" and _reduces(node))
+
+
+@limit("ScatterElements", only="rtx", hint="Build with --target tensorrt, which has the plugin.")
+def scatter_plugin(node: Node) -> bool:
+    """TensorRT for RTX lacks the plugin that combines the updates of a scatter."""
+    return _reduces(node)
+
+
+def _reduces(node: Node) -> bool:
+    return bool(node.attrs.get("reduction", "none") != "none")
+
+
+@limit("TensorScatter", hint=_REWRITE)
+def cache_update(node: Node) -> bool:
+    """TensorRT updates a cache only in place, in a buffer that is both an input and an output of the engine."""
+    return True
+
+
+@limit("TopK", hint=f"Keep {MOST_TOP_K} elements or fewer.")
+def long_top_k(node: Node) -> bool:
+    """TensorRT's TopK keeps 3840 elements at most."""
+    count = node[1].items
+    return count is not None and dims.at_least(count[0], MOST_TOP_K + 1)
+
+
+@limit("STFT", hint=_REWRITE)
+def complex_stft(node: Node) -> bool:
+    """TensorRT's STFT takes only real signals."""
+    return node[0].rank == 3 and node[0].dims[2] != 1
+
+
+@limit("RNN GRU LSTM", hint="Transpose the operands, and use layout=0.", silent=True)
+def batch_first(node: Node) -> bool:
+    """TensorRT ignores layout=1, and so swaps batch and time."""
+    return bool(node.attrs.get("layout"))
+
+
+@limit("RNN GRU LSTM", hint=_REWRITE, silent=True)
+def unusual_cell(node: Node) -> bool:
+    """TensorRT refuses or misreads coupled gates, a clipped LSTM, Softplus, and activations that differ by direction."""
+    attrs = node.attrs
+    used = [name.lower() for name in attrs.get("activations", ())]
+    uneven = attrs.get("direction") == "bidirectional" and used[: len(used) // 2] != used[len(used) // 2 :]
+    return bool(uneven or "softplus" in used or attrs.get("input_forget") or (node.op == "LSTM" and "clip" in attrs))

@@ -1,0 +1,87 @@
+"""Operators that TensorRT does not have, and what it asks of every node."""
+
+from functools import cache
+
+from trtready.graph import Node, Value, is_random, schemas
+from trtready.target.boundary import MOST_RANK
+from trtready.target.limit import ANY, limit, names
+
+REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum "
+REDUCTIONS += "ReduceSumSquare"
+CONSTANT_OPERANDS = {
+    **dict.fromkeys(names(REDUCTIONS + " CumSum Squeeze Unsqueeze"), (1,)),
+    "Pad": (3,),
+    "Slice": (3,),
+    "STFT": (1, 2, 3),
+}
+"""The positions of the operands that TensorRT must know when it builds."""
+
+_OUTSIDE = "Do this step outside the engine: cut the graph with --outputs, or rewrite the node with --surgery edit.py."
+_WITHOUT_IMPORTER = """
+    AffineGrid Bernoulli BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CausalConvWithState CenterCropPad
+    Col2Im ConvInteger CumProd DFT DequantizePacked Det DynamicQuantizeLinear Expm1 GeGLU GroupedMatMul ImageDecoder
+    LinearAttention Log1p LogCumSumExp MatMulInteger MaxRoiPool MaxUnpool MelWeightMatrix Multinomial
+    NegativeLogLikelihoodLoss Pack QLinearConv QLinearMatMul SoftmaxCrossEntropyLoss SwiGLU TfIdfVectorizer Unpack
+    ai.onnx.preview::FlexAttention
+"""
+
+
+@limit(_WITHOUT_IMPORTER, hint=_OUTSIDE)
+def no_importer(node: Node) -> bool:
+    """TensorRT does not have this operator."""
+    return True
+
+
+@limit("RMSNormalization RotaryEmbedding Swish", only="tensorrt", hint=_OUTSIDE)
+def recent_importer(node: Node) -> bool:
+    """Not every supported release of TensorRT has this operator."""
+    return True
+
+
+@limit("DeformConv", only="rtx", hint="Build with --target tensorrt, which has the plugin.")
+def missing_plugin(node: Node) -> bool:
+    """TensorRT for RTX lacks the plugin that runs this operator."""
+    return True
+
+
+@limit(ANY, only="rtx", hint="Load a library that has it with --plugin, or replace it with --surgery edit.py.")
+def unknown_operator(node: Node) -> bool:
+    """This is no standard ONNX operator, and TensorRT for RTX has no plugin for it."""
+    return _is_foreign(node.op)
+
+
+@cache
+def _is_foreign(op: str) -> bool:
+    domain, name = schemas.split(op)
+    return not name.startswith("TRT_") and (domain not in ("", "ai.onnx.preview") or schemas.signature(op) is None)
+
+
+@limit(ANY, hint="Merge neighbouring axes, or give the operand that sets the rank a fixed length, in the export.")
+def unusable_rank(node: Node) -> bool:
+    """TensorRT needs each tensor's rank when it builds, and allows 8 axes at most."""
+    for value in node.outputs:
+        if value.shape is not None:
+            if len(value.shape) > MOST_RANK:
+                return True
+        elif not (value.container or node.subgraphs or _is_foreign(node.op) or schemas.signature(node.op) is None):
+            return all(operand.shape is not None for operand in node)
+    return False
+
+
+def computed_operands(node: Node) -> list[Value]:
+    operands = map(node.optional, CONSTANT_OPERANDS[node.op])
+    return [value for value in operands if value is not None and value.tensor is None]
+
+
+@limit(" ".join(CONSTANT_OPERANDS), hint="Make that operand a constant in the export, or with --surgery edit.py.")
+def computed_operand(node: Node) -> bool:
+    """TensorRT must know this node's axes, or its window and step, when it builds."""
+    return bool(computed_operands(node))
+
+
+@limit("BatchNormalization Dropout", hint="Export the model in evaluation mode.")
+def training_mode(node: Node) -> bool:
+    """TensorRT has no training mode."""
+    if node.op == "Dropout":
+        return is_random(node) or len(node.outputs) > 1
+    return bool(node.attrs.get("training_mode"))
