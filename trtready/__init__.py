@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from trtready.pipeline.bench import bench
     from trtready.pipeline.doctor import doctor
     from trtready.pipeline.rules import rules
+    from trtready.pipeline.store import cache
     from trtready.report import Report
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "__version__",
     "bench",
     "build_all",
+    "cache",
     "check",
     "doctor",
     "prepare",
@@ -33,6 +35,7 @@ _HOMES = {
     "Report": "report",
     "bench": "pipeline.bench",
     "build_all": "farm",
+    "cache": "pipeline.store",
     "check": "api",
     "doctor": "pipeline.doctor",
     "prepare": "api",

@@ -20,7 +20,7 @@ def store(tmp_path, monkeypatch):
 def test_what_is_kept_comes_back(store, tmp_path):
     assert store.fetch("key", tmp_path / "out") is None
     store.keep("key", [tmp_path / "engine"], "report")
-    assert store.fetch("key", tmp_path / "out") == "report"
+    assert store.fetch("key", tmp_path / "out").text == "report"
     assert (tmp_path / "out/engine").read_bytes() == (tmp_path / "engine").read_bytes()
     assert store.root == tmp_path / "cache/trtready"
 
@@ -50,7 +50,7 @@ def test_the_limit_drops_what_was_used_longest_ago(store, tmp_path):
     store.fetch("a", tmp_path / "out")
     store.keep("c", [tmp_path / "engine"], "c")
     store.keep("too large", [tmp_path / "engine"], "x" * 2**20)
-    assert [store.fetch(key, tmp_path / "out") for key in ("a", "b", "c", "too large")] == ["a", None, "c", None]
+    assert [store.has(key) for key in ("a", "b", "c", "too large")] == [True, False, True, False]
     assert store.manage(True, None).bytes == 0
 
 

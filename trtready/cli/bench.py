@@ -7,7 +7,7 @@ import click
 from trtready.cli.common import option_flags, options_of
 from trtready.render.progress import ProgressDisplay
 
-_SHARED = ("target", "device", "plugin", "version_compatible", "timeout")
+_SHARED = ("inputs", "target", "device", "plugin", "version_compatible", "timeout")
 _EXAMPLES = """\b
 Examples:
   trtready bench model.trtready --dim batch=1,2,4,8

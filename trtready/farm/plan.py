@@ -12,6 +12,7 @@ from trtready import options as readers
 from trtready.errors import InputError, choices
 from trtready.farm.gpus import GpuType
 from trtready.options import SPECS, Options, flag
+from trtready.pipeline.triton import model_name
 
 T = TypeVar("T")
 
@@ -144,7 +145,7 @@ def _jobs(
         model = folder / readers.path(table.get("path"))
     except ValueError:
         raise InputError(f'{place}: give the model\'s file, as path = "model.onnx"') from None
-    name = table.get("name", _default_name(model))
+    name = table.get("name", model_name(model))
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w .+-]{0,99}", name) or name.endswith(".json"):
         raise InputError(f"{place}: name = {name!r}: it becomes a folder's name, so use letters, digits, - and _")
     options = _options(defaults | {key: table[key] for key in table if key in SPECS}, folder, place)
@@ -154,9 +155,3 @@ def _jobs(
         entry = "-".join(filter(None, [name, precision]))
         chosen = replace(options, precision=precision or options.precision)
         yield Job(f"{entry}-{gpu.slug}" if gpu else entry, entry, model, gpu, chosen)
-
-
-def _default_name(model: Path) -> str:
-    """Many exporters call every file `model.onnx`, and then the folder tells them apart."""
-    stem = model.parent.resolve().name if model.stem == "model" else model.stem
-    return re.sub(r"[^\w .+-]", "_", stem).lstrip(" .+-")[:100] or "model"

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from trtready.backends import machine
-from trtready.backends.engine import EngineRunner
+from trtready.backends.engine import EngineRunner, Feed, Interface
 from trtready.benchmark import TRTEXEC, benchmark_engine, regression, sweep
+from trtready.comparison.inputs import read_feeds
 from trtready.draft import Draft
 from trtready.errors import InputError, MachineError
+from trtready.graph import Claim, dtypes
 from trtready.options import Options, StrPath
 from trtready.report import SCHEMA_VERSION, Report
 from trtready.report.codec import read_report
@@ -20,6 +24,7 @@ def bench(
     *,
     shapes: str | Sequence[str] = (),
     dim: str | Sequence[str] = (),
+    inputs: Sequence[StrPath] = (),
     baseline: StrPath | None = None,
     max_regression: str | float | None = None,
     duration: float = TRTEXEC.seconds,
@@ -36,6 +41,7 @@ def bench(
     options = Options(
         shapes=shapes,
         dim=dim,
+        inputs=inputs,
         target=target,
         device=device,
         plugin=plugin,
@@ -44,6 +50,8 @@ def bench(
     )
     if not 0 < duration <= 3600:
         raise InputError(f"--duration {duration}: expected seconds, up to 3600")
+    if options.inputs and (options.shapes or options.dim):
+        raise InputError("--inputs have shapes of their own: leave out --shapes and --dim")
     if max_regression is not None and baseline is None:
         raise InputError("--max-regression needs --baseline: give an earlier report.json")
     sizes, allowed = (
@@ -58,7 +66,9 @@ def bench(
     with EngineRunner(here.target, engine, options) as runner:
         interface = runner.interface
     names = {port.name: port.shape or [] for port in report.inputs} if report else sweep.leading_batch(interface)
-    if before and not options.shapes and not options.dim:
+    if options.inputs:
+        feeds = _real_feeds(options, interface)
+    elif before and not options.shapes and not options.dim:
         feeds = {point.label: sweep.feed_like(interface, point.shapes) for point in before.points}
     else:
         feeds = sweep.feeds_for(interface, names, sweep.read_points(options.shapes, interface), sizes)
@@ -68,6 +78,14 @@ def bench(
     if before and before.device != after.device:
         after.notes.append(f"The baseline was timed on another card: {before.device}.")
     return BenchResult(SCHEMA_VERSION, str(path), after, regression.compare(before, after, allowed) if before else [])
+
+
+def _real_feeds(options: Options, interface: Interface) -> dict[str, Feed]:
+    wanted = {
+        name: Claim(dtypes.from_numpy(np.dtype(kind)), tuple(None if n < 0 else n for n in interface.shapes[name]))
+        for name, kind in interface.types.items()
+    }
+    return {feed.label: feed.arrays for feed in read_feeds(options.inputs, wanted, list(wanted))}
 
 
 def _locate(path: Path) -> tuple[Path, Report | None]:

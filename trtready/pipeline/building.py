@@ -63,7 +63,12 @@ class Build:
 
     def _build(self) -> Built:
         started = time.perf_counter()
-        built = self.job.workers.builder.build(self.job.report.profiles, self.job.staging / ENGINE, self._hear)
+        job, engine = self.job, self.job.cached_engine()
+        built = (
+            Built([], engine)
+            if engine
+            else job.workers.builder.build(job.report.profiles, job.staging / ENGINE, self._hear)
+        )
         self.stage.seconds += time.perf_counter() - started
         return built
 

@@ -10,7 +10,7 @@ from trtready.comparison.inputs import Feed
 from trtready.graph.files import Source
 from trtready.options import Options
 from trtready.pipeline.workers import Workers
-from trtready.report import Report
+from trtready.report import Engine, Report
 from trtready.report.findings import Stage
 
 Listener = Callable[[str, float | None], None]
@@ -35,6 +35,7 @@ class Job:
     staging: Path
     listener: Listener = silent
     report: Report = field(default_factory=Report)
+    cached_engine: Callable[[], Engine | None] = lambda: None
 
     @property
     def scratch(self) -> Path:

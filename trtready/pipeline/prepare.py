@@ -4,6 +4,7 @@ import dataclasses
 import importlib.metadata
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -16,14 +17,18 @@ from trtready.options import Options
 from trtready.pipeline import publish, sources
 from trtready.pipeline.describe import verdict
 from trtready.pipeline.graphwork import make_target
-from trtready.pipeline.job import Job, Listener, silent
+from trtready.pipeline.job import ENGINE, Job, Listener, silent
 from trtready.pipeline.sources import ModelLike
 from trtready.pipeline.stages import graph_work, run_stages
 from trtready.pipeline.store import digest_of
+from trtready.pipeline.triton import check_triton, deliver, model_name
 from trtready.pipeline.workers import Workers
 from trtready.render.html import to_html
 from trtready.report import Report
 from trtready.report.codec import to_json
+
+if TYPE_CHECKING:
+    from trtready.pipeline.cache import Cache
 
 
 def run_prepare(
@@ -32,6 +37,7 @@ def run_prepare(
     """`workers` lets many runs with equal options share their child processes."""
     target = machine.choose_target(options.target)
     machine.check_options(target, options)
+    check_triton(target, options)
     if options.require_gpu and not options.build:
         raise InputError("--require-gpu needs an engine to run: drop it, or drop --no-build")
     listener("Reading the model", None)
@@ -47,23 +53,32 @@ def run_prepare(
         job = _job(source, options, workers, staging, listener)
         report = job.report
         report.folder, report.source.from_folder = str(folder), publish.route(folder, source.path)
-        hashing = options.build or options.verify or options.benchmark
-        digests = {f"source/{p.name}": workers.threads.submit(digest_of, p) for p in files if hashing}
+        cache = _cache(job, files) if options.cache else None
+        hashing = cache or options.build or options.verify or options.benchmark
+        named = _by_name("source", files) | _by_name("given", [*given, *map(Path, options.plugin)]) if hashing else {}
+        digests = {name: workers.threads.submit(digest_of, path) for name, path in named.items()}
         logged = len(workers.builder.log) if options.build else 0
-        run_stages(job)
+        if not (cache and cache.restore([digests[name].result() for name in _by_name("source", files)])):
+            run_stages(job)
+        known = cache.digests if cache else {}
         digests |= {
             name: workers.threads.submit(digest_of, staging / name)
             for name in report.files
-            if hashing and "/" not in name
+            if hashing and "/" not in name and name not in known
         }
         if options.build and (log := workers.builder.log[logged:]):
             (staging / "tensorrt.log").write_text(log, encoding="utf-8", errors="backslashreplace")
             job.keep(staging / "tensorrt.log")
-        report.hashes = {name: digest.result() for name, digest in digests.items()}
+        hashes = {name: digest.result() for name, digest in digests.items()}
+        report.hashes = dict(sorted((hashes | {name: known[name] for name in report.files if name in known}).items()))
+        if cache:
+            cache.keep()
         report.trtexec = trtexec_line(target, options, report.profiles)
         report.verdict = verdict(report)
         write_reports(job)
         publish.publish(staging, folder, report.files)
+    if options.triton and report.status == "ready":
+        deliver(report, folder / ENGINE, Path(options.triton), model_name(source.path))
     return report
 
 
@@ -85,6 +100,24 @@ def write_reports(job: Job) -> None:
     job.keep(job.staging / publish.REPORT)
     (job.staging / "report.html").write_text(to_html(job.report), encoding="utf-8", errors="backslashreplace")
     (job.staging / publish.REPORT).write_text(to_json(job.report), encoding="utf-8")
+
+
+def _cache(job: Job, sources: list[Path]) -> "Cache":
+    from trtready.pipeline.cache import Cache
+
+    cache = Cache(job, sources)
+    job.cached_engine = cache.engine
+    return cache
+
+
+def _by_name(kind: str, paths: list[Path]) -> dict[str, Path]:
+    """The names under which files, and the files in folders, are listed among the report's hashes."""
+    named: dict[str, Path] = {}
+    for path in paths:
+        for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
+            name = f"{kind}/{file.relative_to(path.parent).as_posix()}"
+            named[f"{name} ({len(named) + 1})" if name in named else name] = file
+    return named
 
 
 def _job(source: Source, options: Options, workers: Workers, staging: Path, listener: Listener) -> Job:

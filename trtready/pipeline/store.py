@@ -33,6 +33,14 @@ class CacheUsage:
     limit_bytes: int
 
 
+@dataclass
+class Entry:
+    """What was kept with an entry's files, and their digests by name."""
+
+    text: str
+    digests: dict[str, str]
+
+
 def cache(*, clear: bool = False, limit: int | str | None = None) -> CacheUsage:
     """Describe the cache, after clearing it or setting its size limit (MiB, or as in `50G`)."""
     try:
@@ -66,8 +74,11 @@ class Store:
         self.root = user_cache_path("trtready", appauthor=False)
         self._entries = self.root / "results"
 
-    def fetch(self, key: str, folder: Path) -> str | None:
-        """Copy an entry's files into the folder, and return its text. A damaged entry is removed, and is a miss."""
+    def has(self, key: str) -> bool:
+        return (self._entries / key).exists()
+
+    def fetch(self, key: str, folder: Path) -> Entry | None:
+        """Copy an entry's files into the folder. A damaged entry is removed, and is a miss."""
         entry = self._entries / key
         if not entry.exists():
             return None
@@ -88,7 +99,7 @@ class Store:
                 _remove(entry)
                 return None
             _touch(entry)
-            return str(manifest["text"])
+            return Entry(manifest["text"], manifest["files"])
 
     def keep(self, key: str, files: Iterable[Path], text: str) -> None:
         """Make room by dropping the entries that were used longest ago. One that can never fit is not kept."""

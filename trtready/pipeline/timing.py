@@ -1,12 +1,42 @@
 """The benchmark stage: the engine on the GPU, or else the original against the prepared model on the CPU."""
 
+from trtready.backends.engine import EngineDoesNotLoad, EngineRunner
 from trtready.backends.machine import Machine
 from trtready.benchmark import NotTimed, benchmark_cpu, benchmark_engine
+from trtready.benchmark.sweep import feed_like
 from trtready.comparison.subject import fit
 from trtready.draft import Draft
 from trtready.graph.save import draft
 from trtready.pipeline.checks import Checks
-from trtready.pipeline.job import ENGINE, MODEL
+from trtready.pipeline.job import ENGINE, MODEL, Job
+from trtready.report.findings import Stage
+
+
+def time_again(job: Job, machine: Machine) -> None:
+    """For an engine from the cache, where there is no graph to make inputs from."""
+    with job.stage("benchmark", "Timing") as stage:
+        engine, feeds = job.staging / ENGINE, {}
+        try:
+            with EngineRunner(machine.target, engine, job.options) as runner:
+                for profile in runner.interface.profiles:
+                    feeds[f"profile {len(feeds)}, opt"] = feed_like(
+                        runner.interface, {n: r.opt for n, r in profile.items()}
+                    )
+            job.report.benchmark = benchmark_engine(
+                machine, engine, Draft.read(job.staging / MODEL), feeds, job.options
+            )
+        except EngineDoesNotLoad as error:
+            job.report.status, job.report.machine_fault, job.report.engine = "prepared", str(error), None
+            job.report.files.remove(ENGINE)
+            stage.status, stage.reason = "skipped", str(error)
+        except NotTimed as error:
+            _not_timed(job, stage, error)
+
+
+def _not_timed(job: Job, stage: Stage, error: NotTimed) -> None:
+    stage.status, stage.reason = "skipped", str(error)
+    if job.options.require_gpu:
+        job.report.machine_fault = f"--require-gpu was given, but {error}"
 
 
 def time_result(checks: Checks, machine: Machine | None) -> None:
@@ -29,6 +59,4 @@ def time_result(checks: Checks, machine: Machine | None) -> None:
             job.report.benchmark = benchmark_cpu(original, prepared, fit(feed.arrays, model), job.options, feed.arrays)
             stage.reason = "on the CPU: this says nothing about the engine"
         except NotTimed as error:
-            stage.status, stage.reason = "skipped", str(error)
-            if job.options.require_gpu:
-                job.report.machine_fault = f"--require-gpu was given, but {error}"
+            _not_timed(job, stage, error)

@@ -47,11 +47,17 @@ def check_triton(target: str, options: Options) -> None:
         raise InputError(f"--triton {options.triton} is a file: give the folder of a model repository")
 
 
+def model_name(model: Path | None) -> str:
+    """Many exporters call every file `model.onnx`, and then the folder tells them apart."""
+    stem = "" if model is None else model.parent.resolve().name if model.stem == "model" else model.stem
+    return re.sub(r"[^\w.+-]", "_", stem).lstrip(".+-")[:100] or "model"
+
+
 def deliver(report: Report, engine: Path, repository: Path, name: str) -> Path:
     """Add the engine to the entry `name`. Plans for other GPUs stay if they come from the same model and options."""
     from filelock import FileLock
 
-    entry = repository / (re.sub(r"[^\w.-]", "_", name).strip(".") or "model")
+    entry = repository / name
     try:
         repository.mkdir(parents=True, exist_ok=True)
         with FileLock(repository / ".trtready.lock"):

@@ -30,6 +30,12 @@ def read_report(path: Path) -> Report:
     return report
 
 
+def report_from_json(text: str) -> Report:
+    """For text that this release wrote."""
+    report: Report = _typed(json.loads(text), Report)
+    return report
+
+
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
