@@ -18,7 +18,10 @@ from trtready.backends.builder import Builder
 from trtready.graph.files import Source
 from trtready.graph.save import save
 from trtready.options import Options
-from trtready.pipeline.graphwork import Work, make_target, prepare_graph
+from trtready.pipeline.graphwork import Work, fold_graph, make_target, prepare_graph
+from trtready.repair.driver import Settings
+from trtready.repair.opsets import opset_to_save
+from trtready.target import Target
 
 _FOLDER = tempfile.TemporaryDirectory()
 atexit.register(_FOLDER.cleanup)
@@ -105,6 +108,16 @@ def prepared(proto, feeds=(), target="rtx", **options):
     settings = Options(**options)
     shapes = [{name: list(np.shape(array)) for name, array in feed.items()} for feed in feeds]
     work = prepare_graph(Source(proto, None), settings, make_target(target, settings), shapes)
+    path = Path(_FOLDER.name, f"{next(_COUNT)}.onnx")
+    save(work.model, path)
+    return Prepared(work, path)
+
+
+def folded(proto, feeds=()):
+    """Shapes and folding alone: no rule runs."""
+    shapes = [{name: list(np.shape(array)) for name, array in feed.items()} for feed in feeds]
+    work = fold_graph(Source(proto, None), Options(), shapes, Settings(Target("rtx"), rules=()))
+    work.model.opsets[""] = opset_to_save(work.model)
     path = Path(_FOLDER.name, f"{next(_COUNT)}.onnx")
     save(work.model, path)
     return Prepared(work, path)

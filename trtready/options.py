@@ -218,7 +218,7 @@ class Options:
     version_compatible: bool = field(
         default=False,
         metadata=_spec(
-            "Build a plan that later TensorRT releases load.", "engine", switch, aliases=("--versionCompatible",)
+            "Build or load a plan that later releases load.", "engine", switch, aliases=("--versionCompatible",)
         ),
     )
     hardware_compatible: str | None = field(

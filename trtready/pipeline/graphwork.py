@@ -72,7 +72,9 @@ def make_target(name: str, options: Options) -> Target:
 def prepare_graph(source: Source, options: Options, target: Target, examples: Sequence[Shapes] = ()) -> Work:
     rules = [name for name in all_rules() if name not in options.skip_rule]
     with collector_paused():
-        work = fold_graph(source, options, examples, Settings(target, rules=rules, free_every_batch=options.dynamic_batch))
+        work = fold_graph(
+            source, options, examples, Settings(target, rules=rules, free_every_batch=options.dynamic_batch)
+        )
         if not options.dynamic_batch and _loses_batch(work):
             freed = fold_graph(source, options, examples, Settings(target, rules=rules, free_every_batch=True))
             work = work if _loses_batch(freed) or any(node.fault for node in freed.model.graph.walk()) else freed

@@ -18,14 +18,15 @@ def matmul(node: Node, solver: Solver) -> Out:
 
 @infers("Gemm")
 def gemm(node: Node, solver: Solver) -> Out:
+    """From opset 29 on, the first operand may have any rank."""
     a, b = (value.shape for value in (node[0], node[1]))
-    if any(shape is not None and len(shape) != 2 for shape in (a, b)):
+    if a == () or (b is not None and len(b) != 2):
         raise ShapeError("needs two matrices")
-    a = a[::-1] if a and node.attrs.get("transA") else a
+    a = (*a[:-2], *a[:-3:-1]) if a and node.attrs.get("transA") else a
     b = b[::-1] if b and node.attrs.get("transB") else b
     if a and b:
-        solver.equal(a[1], b[0])
-    return Out([a[0] if a else Unknown(True), b[1] if b else Unknown(True)])
+        solver.equal(a[-1], b[0])
+    return Out([*(a[:-1] if a else [Unknown(True)]), b[1] if b else Unknown(True)])
 
 
 def einsum_labels(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
@@ -111,6 +112,11 @@ def attention(node: Node, solver: Solver) -> list[Out]:
         Out([*value[:2], total, value[3]], node[2].dtype),
         Out([batch, query_heads, queries, total]),
     ]
+
+
+@infers("ai.onnx.preview::FlexAttention")
+def flex_attention(node: Node, solver: Solver) -> Out:
+    return Out([*node[0].dims[:-1], node[2].dims[-1]])
 
 
 @infers("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")

@@ -75,6 +75,11 @@ def mel_weight_matrix(node: Node, solver: Solver) -> Out:
     return Out(sizes, node.attrs.get("output_datatype", dtypes.FLOAT))
 
 
+@infers("StringNormalizer")
+def string_normalizer(node: Node, solver: Solver) -> Out:
+    return Out([*node[0].dims[:-1], Unknown(True)])
+
+
 @infers("AffineGrid")
 def affine_grid(node: Node, solver: Solver) -> Out:
     sizes = sizes_of(node[1], solver)
