@@ -50,7 +50,12 @@ def test_the_limit_drops_what_was_used_longest_ago(store, tmp_path):
     store.fetch("a", tmp_path / "out")
     store.keep("c", [tmp_path / "engine"], "c")
     store.keep("too large", [tmp_path / "engine"], "x" * 2**20)
-    assert [store.has(key) for key in ("a", "b", "c", "too large")] == [True, False, True, False]
+    assert [bool(store.fetch(key, tmp_path / "out")) for key in ("a", "b", "c", "too large")] == [
+        True,
+        False,
+        True,
+        False,
+    ]
     assert store.manage(True, None).bytes == 0
 
 

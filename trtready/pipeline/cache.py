@@ -16,7 +16,7 @@ from pathlib import Path
 
 from google.protobuf.message import EncodeError
 
-from trtready.backends.machine import Machine, rtx_capabilities
+from trtready.backends.machine import Gpu, Machine, rtx_capabilities
 from trtready.comparison.inputs import Arrays
 from trtready.errors import MachineError
 from trtready.graph.dtypes import Array
@@ -38,8 +38,12 @@ class Cache:
         self._sources = {source: _version_of(source) for source in sources}
         self._machine: Machine | None = None
         self._key = self._engine_key = ""
-        self._reused = False
+        self._reused = self._adopted = False
         self.digests: dict[str, str] = {}
+
+    @property
+    def _gpu(self) -> Gpu | None:
+        return self._machine.gpu if self._machine else None
 
     def restore(self, hashes: Collection[str]) -> bool:
         """Fill the staging folder and the report, if all that is left to do is a build. `hashes` are the sources'."""
@@ -78,15 +82,15 @@ class Cache:
         with self._optional():
             if report.engine and not self._reused:
                 self._store.keep(self._engine_key, [job.staging / ENGINE], to_json(report.engine))
-            if not self._store.has(self._key) and self._is_checked(report):
+            if not self._adopted and self._is_checked(report):
                 files = [job.staging / name for name in _MODEL_FILES if name in report.files]
                 self._store.keep(self._key, files, to_json(dataclasses.replace(report, benchmark=None)))
-        if self._reused and not report.cached:
+        if self._reused and not self._adopted:
             job.note("The engine came from the cache.")
 
     def _restore_engine(self, stored: Report) -> bool:
         """An engine that was checked on a GPU must be that very engine. Any other can be built now."""
-        job, on_gpu = self._job, bool(self._machine and self._machine.gpu)
+        job, on_gpu = self._job, self._gpu is not None
         stored.engine, seconds = self._fetch_engine(stored), 0.0
         if on_gpu:
             return stored.engine is not None and self.digests[ENGINE] == stored.hashes[ENGINE]
@@ -104,7 +108,7 @@ class Cache:
         return stored.engine is not None
 
     def _fetch_engine(self, report: Report) -> Engine | None:
-        job, gpu = self._job, self._machine and self._machine.gpu
+        job, gpu = self._job, self._gpu
         target = job.workers.target
         self._engine_key = _digest(
             self._setting("engine", without="compute_capability"),
@@ -129,6 +133,7 @@ class Cache:
                 setattr(report, field.name, getattr(stored, field.name))
         report.stages = [dataclasses.replace(stage, seconds=0.0) for stage in stored.stages]
         report.files = [name for name in (*_MODEL_FILES, ENGINE) if name in stored.files]
+        self._adopted = True
         report.cached = self._reused or not job.options.build
         for stage in fresh:
             job.record(stage)
@@ -146,7 +151,7 @@ class Cache:
             job.record(Stage("benchmark", "skipped", reason if job.options.benchmark else "--no-benchmark was given"))
 
     def _is_checked(self, report: Report) -> bool:
-        options, on_gpu = self._job.options, bool(self._machine and self._machine.gpu)
+        options, on_gpu = self._job.options, self._gpu is not None
         possible = {
             "repair_check": True,
             "precision": options.precision or options.io_precision,
@@ -157,7 +162,7 @@ class Cache:
 
     def _model_key(self, hashes: Collection[str]) -> str:
         """A surgery script can read anything, so what counts is the model that it made."""
-        job, gpu = self._job, self._machine and self._machine.gpu
+        job, gpu = self._job, self._gpu
         in_memory = job.options.surgery or job.source.path is None
         return _digest(
             self._setting("graph", "checks", *["engine"] * bool(gpu)),

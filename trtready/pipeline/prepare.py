@@ -60,7 +60,7 @@ def run_prepare(
         logged = len(workers.builder.log) if options.build else 0
         if not (cache and cache.restore([digests[name].result() for name in _by_name("source", files)])):
             run_stages(job)
-        known = cache.digests if cache else {}
+        known = cache.digests if cache and not report.exit_status else {}
         digests |= {
             name: workers.threads.submit(digest_of, staging / name)
             for name in report.files

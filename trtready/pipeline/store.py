@@ -74,9 +74,6 @@ class Store:
         self.root = user_cache_path("trtready", appauthor=False)
         self._entries = self.root / "results"
 
-    def has(self, key: str) -> bool:
-        return (self._entries / key).exists()
-
     def fetch(self, key: str, folder: Path) -> Entry | None:
         """Copy an entry's files into the folder. A damaged entry is removed, and is a miss."""
         entry = self._entries / key

@@ -15,13 +15,14 @@ from trtready.report.findings import Stage
 def time_again(job: Job, machine: Machine) -> None:
     """For an engine from the cache, where there is no graph to make inputs from."""
     with job.stage("benchmark", "Timing") as stage:
-        engine, feeds = job.staging / ENGINE, {}
+        engine = job.staging / ENGINE
         try:
             with EngineRunner(machine.target, engine, job.options) as runner:
-                for profile in runner.interface.profiles:
-                    feeds[f"profile {len(feeds)}, opt"] = feed_like(
-                        runner.interface, {n: r.opt for n, r in profile.items()}
-                    )
+                interface = runner.interface
+            feeds = {
+                f"profile {index}, opt": feed_like(interface, {name: ranges.opt for name, ranges in profile.items()})
+                for index, profile in enumerate(interface.profiles)
+            }
             job.report.benchmark = benchmark_engine(
                 machine, engine, Draft.read(job.staging / MODEL), feeds, job.options
             )
