@@ -196,3 +196,12 @@ def _works_as_it_is(path, profiles, feeds, wanted, rtol, atol):
         return all(same(got, want, rtol, atol) for got, want in runs) and not build_faults(path, profiles)
     except Exception:
         return False
+
+
+GRAPH_ONLY = ("--target", "rtx", "--no-build", "--no-verify", "--no-benchmark")
+
+
+def dense(width=64, batch="batch"):
+    """A model whose weight is large enough to be left on disk."""
+    text = f"(float[{batch},{width}] x) => (float[{batch},{width}] y) {{ h = MatMul(x, w) \n y = Relu(h) }}"
+    return model(text, w=normal(width, width))

@@ -69,7 +69,11 @@ class Constants:
             tensors = self._compute(node, read, written, force)
         except Exception:  # Whatever an evaluator dislikes, the node stays for the runtimes to judge.
             return None
-        if not tensors or any(v.sizes not in (None, t.shape) for v, t in zip(node.outputs, tensors, strict=True)):
+        if not tensors or any(
+            t.dtype == dtypes.STRING and not all(type(x) is str for x in t.numpy().flat) for t in tensors
+        ):
+            return None
+        if any(v.sizes not in (None, t.shape) for v, t in zip(node.outputs, tensors, strict=True)):
             return None
         return [self.model.constant(tensor, value.name) for value, tensor in zip(node.outputs, tensors, strict=True)]
 

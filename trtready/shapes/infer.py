@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 
-from onnx import checker, shape_inference
+from onnx import AttributeProto, checker, shape_inference
 
 from trtready.graph import MOST_ITEMS, Model, Node, Shape, UnknownRank, Value, dims, dtypes, is_random, schemas
 from trtready.graph.dims import Dim, Expr
@@ -17,6 +17,13 @@ HEAVIEST = 48
 """An expression with more atoms than this gets a plain name, which keeps the cost of a node constant."""
 
 _MALFORMED = (IndexError, KeyError, TypeError, ValueError, ZeroDivisionError, OverflowError, AttributeError)
+_ATTRIBUTE_KINDS: dict[int, tuple[bool, type | tuple[type, ...]]] = {
+    AttributeProto.INT: (False, int),
+    AttributeProto.INTS: (True, int),
+    AttributeProto.FLOAT: (False, (int, float)),
+    AttributeProto.FLOATS: (True, (int, float)),
+    AttributeProto.STRING: (False, str),
+}
 _READS_ONLY_SHAPES = frozenset({"Shape", "Size"})
 
 
@@ -64,6 +71,11 @@ def check_form(node: Node) -> None:
     for name in found.required_attributes:
         if name not in node.attrs:
             raise ShapeError(f"lacks its attribute {name!r}")
+    for name, content in node.attrs.items():
+        many, kinds = _ATTRIBUTE_KINDS.get(found.attributes.get(name, 0), (None, object))
+        first = (content[0] if content else 0) if isinstance(content, tuple) else content
+        if many is not None and (many != isinstance(content, tuple) or not isinstance(first, kinds)):
+            raise ShapeError(f"has the wrong kind of value in its attribute {name!r}")
 
 
 def inherit(old: Value, new: Value, solver: Solver) -> None:

@@ -123,7 +123,7 @@ def _complete(sizing: Sizing, given: list[Point], roles: dict[Symbol, Range]) ->
         if end == 0:
             wish = {s: min(roles[s][0], best[s]) for s in roles}
         else:
-            wish = {s: roles[s][2] if roles[s][2] > best[s] or s in given[1] else 2 * best[s] for s in roles}
+            wish = {s: roles[s][2] if roles[s][2] >= best[s] or s in given[1] else 2 * best[s] for s in roles}
             wish = {s: max(size, best[s]) for s, size in wish.items()}
         within = {s: (limits[s][0], best[s]) if end == 0 else (best[s], LARGEST) for s in roles}
         found = sizing.nearest(wish | given[end], given[end], within)

@@ -91,7 +91,7 @@ def parse_ranges(texts: Sequence[str], option: str) -> dict[str, Range]:
             )
             if match is None:
                 raise InputError(f"{option} {text!r}: write name=SIZE or name=MIN:OPT:MAX")
-            sizes = [int(size) for size in match[2].split(":")]
+            sizes = [int(size) for size in re.findall("[0-9]+", match[2])]
             if sizes != sorted(sizes) or sizes[-1] > LARGEST:
                 raise InputError(f"{option} {text!r}: the sizes must rise from min to max, up to {LARGEST}")
             ranges[match[1]] = sizes[0], sizes[min(1, len(sizes) - 1)], sizes[-1]

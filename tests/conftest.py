@@ -1,0 +1,59 @@
+import contextlib
+import io
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from tests.support import write
+from trtready.cli import run
+from trtready.options import Options
+from trtready.pipeline.prepare import run_prepare
+from trtready.pipeline.workers import Workers
+
+
+@pytest.fixture(scope="session")
+def workers():
+    with Workers("rtx", Options()) as shared:
+        yield shared
+
+
+@pytest.fixture
+def prepare(workers, tmp_path):
+    """The whole pipeline into tmp_path/out, with child processes that the tests share."""
+
+    def call(model, **options):
+        path = write(model) if hasattr(model, "graph") else model
+        defaults = {"output": tmp_path / "out", "target": "rtx", "benchmark": False}
+        return run_prepare(path, Options(**defaults | options), workers=workers)
+
+    return call
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def report(self):
+        return json.loads(self.out)
+
+    def assert_refused(self, *words):
+        assert (self.status, self.out, self.err.count("\n")) == (2, "", 1), self
+        assert all(word in self.err for word in words), self.err
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """The command line, in this process and in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            status = run(list(map(str, arguments)))
+        return Outcome(status, out.getvalue(), err.getvalue())
+
+    return call
