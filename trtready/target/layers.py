@@ -57,7 +57,13 @@ def reduction_over_nothing(node: Node) -> bool:
 
 @limit("LogSoftmax ReduceLogSumExp", hint=_REWRITE, silent=True)
 def unguarded_exponential(node: Node) -> bool:
-    """TensorRT's parser takes the logarithm of exponentials that may have overflowed or vanished."""
+    """TensorRT takes the logarithm of exponentials that may have vanished, or overflowed in half precision."""
+    return node.op == "LogSoftmax" or node[0].dtype != dtypes.FLOAT
+
+
+@limit("ReduceLogSumExp", only="tensorrt", hint=_REWRITE, silent=True)
+def unshifted_exponential(node: Node) -> bool:
+    """Not every supported release of TensorRT subtracts the largest element before it takes exponentials."""
     return True
 
 

@@ -39,7 +39,7 @@ def data_of(node: Node) -> Value:
 @limit(ANY, types=[dtypes.DOUBLE], silent=True, hint="Export the model in float32.")
 def float64(node: Node) -> bool:
     """TensorRT has no float64, and would compute this in float32 without a word."""
-    return node.op != "Cast" or node[0].dtype == dtypes.DOUBLE
+    return node.op != "Cast" or (node[0].dtype == dtypes.DOUBLE and not _is_blocked_before(node[0]))
 
 
 @limit(ANY, types=NARROW, hint="Cast to int32 or int64 before this node when you export the model.")
@@ -48,10 +48,15 @@ def narrow_integers(node: Node) -> bool:
     if node.op in QUANTISERS or schemas.signature(node.op) is None:
         return False
     if node.op in ("Cast", "Shape", "Size"):
-        return node[0].dtype in NARROW and not _is_native(node[0])
+        return node[0].dtype in NARROW and not _is_native(node[0]) and not _is_blocked_before(node[0])
     if node.op in MOVERS:
         return any(value.dtype in NARROW and not (value.dtype == dtypes.INT8 and _is_native(value)) for value in node)
     return True
+
+
+def _is_blocked_before(value: Value) -> bool:
+    """The node that makes it is the one to repair or to name, and its readers are looked at again afterwards."""
+    return value.node is not None and value.node.op != "Cast" and bool(value.node.refusals)
 
 
 def _is_native(value: Value) -> bool:

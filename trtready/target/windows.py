@@ -12,7 +12,7 @@ _REWRITE = "Write the node in other operators, in the export or with --surgery e
 
 @limit("MaxPool AveragePool LpPool", hint=_REWRITE)
 def unusual_pooling(node: Node) -> bool:
-    """TensorRT pools floats over at most three axes, with no dilation or indices, and with a norm of 1 or 2."""
+    """TensorRT pools over at most three axes, with no dilation or indices, and with a norm of 1 or 2."""
     attrs, kernel = node.attrs, node.attrs["kernel_shape"]
     return (
         len(node.outputs) > 1
@@ -20,17 +20,16 @@ def unusual_pooling(node: Node) -> bool:
         or attrs.get("p", 2) not in (1, 2)
         or len(kernel) > 3
         or math.prod(kernel) >= _MOST_POOLED
-        or node[0].dtype in (dtypes.INT32, dtypes.INT64)
     )
 
 
 @limit("MaxPool AveragePool LpPool", hint="Use explicit pads, and ceil_mode=0.", silent=True)
 def misplaced_window(node: Node) -> bool:
-    """TensorRT keeps a last window that starts in the padding, and places far-apart windows differently."""
+    """TensorRT keeps a last window that starts in the padding, and ONNX Runtime fails on far-apart windows."""
     attrs, kernel = node.attrs, node.attrs["kernel_shape"]
     strides = attrs.get("strides") or [1] * len(kernel)
     if attrs.get("auto_pad", "").startswith("SAME"):
-        return any(stride > size + 1 for stride, size in zip(strides, kernel, strict=True))
+        return any(stride > size for stride, size in zip(strides, kernel, strict=True))
     pads = attrs.get("pads") or [0] * 2 * len(kernel)
     for axis, size in enumerate(node[0].dims[2:] if attrs.get("ceil_mode") else ()):
         before, after, stride = pads[axis], pads[axis + len(kernel)], strides[axis]
@@ -76,12 +75,6 @@ def one_dimensional_grid(node: Node) -> bool:
     return node[0].rank == 3
 
 
-@limit("Resize", hint="Give a scale or a size for every axis.")
-def resize_axes(node: Node) -> bool:
-    """TensorRT cannot be relied on to read the attribute `axes` of a Resize."""
-    return "axes" in node.attrs
-
-
 @limit("Resize", hint="Resize the input before it reaches the engine.")
 def unusual_resize(node: Node) -> bool:
     """TensorRT's Resize has no antialiasing, cropping or aspect ratio, and interpolates only along the last axes."""
@@ -93,11 +86,13 @@ def unusual_resize(node: Node) -> bool:
         rounds = attrs.get("nearest_mode", "round_prefer_floor") == "round_prefer_floor"
         plain = coordinates in _PLAIN_COORDINATES or (coordinates == "tf_half_pixel_for_nn" and rounds)
         return not plain or x.dtype in (dtypes.INT32, dtypes.INT64, dtypes.BOOL)
-    scales = node[2].const if node.optional(2) and "axes" not in attrs else None
+    scales = node[2].const if node.optional(2) else None
+    axes = [axis % x.rank for axis in attrs.get("axes", range(x.rank))]
+    changes = {axis: node.output.dims[axis] - x.dims[axis] for axis in axes}
     resized = [
         axis
-        for axis, (before, after) in enumerate(zip(x.dims, node.output.dims, strict=True))
-        if (isinstance(before - after, int) and before != after) or (scales is not None and scales[axis] != 1)
+        for place, (axis, change) in enumerate(changes.items())
+        if (isinstance(change, int) and change) or (scales is not None and scales[place] != 1)
     ]
     # ONNX Runtime sets the ranks, and allows a linear resize with the channels last.
     first = {2: 0, 4: 2} if mode == "cubic" else {2: 0, 3: 0, 4: 2 if 3 in resized else 1, 5: 2}

@@ -104,4 +104,5 @@ def doubling(op: Builder, count: Value, state: Sequence[Value], step: Callable[.
         return list(state)
     powers = op.constant(1 << np.arange(32))
     trips = op.ReduceSum(op.cast(op.Less(powers, count), dtypes.INT64), keepdims=0)
-    return op.loop(trips, None, state, lambda index, going, *now: [going, *step(op.Gather(powers, index), *now)])
+    going = op.constant(True)
+    return op.loop(trips, None, state, lambda index, _, *now: [going, *step(op.Gather(powers, index), *now)])

@@ -3,12 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trtready.graph import Graph, Node, Value, dtypes
+from trtready.graph import Graph, Node, Value, dtypes, schemas
 from trtready.graph.tensor import Tensor
 from trtready.repair.builder import Builder
 from trtready.shapes.bodies import slot_of
 
 _TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype", "precision", "softmax_precision", "stash_type")
+
+
+def may_retype(node: Node) -> bool:
+    """An operator that is unknown, or still waits for a repair of its own, may depend on its exact types."""
+    return schemas.signature(node.op) is not None and not {"no_importer", "unknown_operator"} & set(node.refusals or ())
 
 
 def retyped(

@@ -25,7 +25,7 @@ def slide(op: Builder, node: Node, axis: int, length: Value, kernel: Value, axes
     if auto.startswith("SAME"):
         last = op.Div(op.Sub(length, 1), stride)
         end = op.Add(op.Mul(last, stride), reach)
-        before = op.Div(op.Add(op.Sub(end, length), int(auto == "SAME_LOWER")), 2)
+        before = op.Div(op.Add(op.Max(op.Sub(end, length), 0), int(auto == "SAME_LOWER")), 2)
         end = op.Sub(end, before)
     else:
         pads = [0] * 2 * axes if auto == "VALID" else per_axis(node, "pads", 2 * axes, 0)

@@ -4,7 +4,7 @@ import math
 import string
 from functools import reduce
 
-from trtready.graph import Node, Value, dtypes
+from trtready.graph import Node, Value, dtypes, schemas
 from trtready.repair.builder import Builder
 from trtready.repair.formulas import doubling, known, single, size
 from trtready.repair.formulas.matrices import eliminate
@@ -35,12 +35,14 @@ def _polynomial(op: Builder, x: Value, coefficients: list[float]) -> Value:
     return reduce(lambda total, coefficient: op.Add(op.Mul(total, x), coefficient), coefficients[-2::-1], highest)
 
 
-@rule(layers.unguarded_exponential, kind="rounding")
-def unguarded_exponential(node: Node, op: Builder) -> Value:
-    """TensorRT would take LogSoftmax or ReduceLogSumExp from exponentials that overflow or vanish.
+@rule(layers.unguarded_exponential, layers.unshifted_exponential, kind="rounding")
+def unguarded_exponential(node: Node, op: Builder) -> Value | list[Value] | None:
+    """TensorRT may take LogSoftmax or ReduceLogSumExp from exponentials that overflow or vanish.
 
     The largest element is subtracted first, and the sum is kept in float32.
     """
+    if node.op == "LogSoftmax" and op.model.opsets[""] > schemas.NEWEST:
+        return op.function_body(node)  # That opset's definition also keeps the digits of results near zero.
     x = single(op, node[0]) if node[0].dtype in dtypes.FLOATS else op.cast(node[0], dtypes.FLOAT)
     axes = op.constant([node.attrs.get("axis", -1)]) if node.op == "LogSoftmax" else node.optional(1)
     if node.attrs.get("noop_with_empty_axes") and (axes is None or axes.sizes == (0,)):

@@ -1,4 +1,4 @@
-"""ONNX Runtime's attention operators, as the products and Softmax that TensorRT recognises and fuses."""
+"""Attention operators that TensorRT lacks, as the products and Softmax that TensorRT recognises and fuses."""
 
 import math
 from collections.abc import Sequence
@@ -179,3 +179,19 @@ def fused_rotary_embedding(node: Node, op: Builder) -> Value:
     positions = op.Expand(positions, [size(op, heads, 0), size(op, heads, 2)])
     result = _rotated(op, heads, cosines, sines, positions, node.attrs.get("interleaved"))
     return result if x.rank == 4 else op.Reshape(op.Transpose(result, perm=_SWAP), op.Shape(x))
+
+
+@rule("ai.onnx.preview::FlexAttention", kind="rounding", phase=Phase.MEND)
+def flex_attention(node: Node, op: Builder) -> Value:
+    """TensorRT lacks FlexAttention, which becomes two products and a Softmax, with its modifiers inlined."""
+    q, k, v = node
+    heads, shared = fixed(q, 1, "number of heads"), fixed(k, 1, "number of heads")
+    k, v = (op.Gather(x, [head * shared // heads for head in range(heads)], axis=1) for x in (k, v))
+
+    def modified(x: Value, name: str) -> Value:
+        return op.inline(node.attrs[name], [x])[0] if name in node.attrs else x
+
+    precision = node.attrs.get("softmax_precision", dtypes.DOUBLE if q.dtype == dtypes.DOUBLE else dtypes.FLOAT)
+    scores = modified(op.cast(_scores(node, op, q, k), precision), "score_mod")
+    weights = modified(op.Softmax(scores, axis=3), "prob_mod")
+    return op.cast(op.MatMul(weights, op.cast(v, precision)), q.dtype)

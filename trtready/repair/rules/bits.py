@@ -67,7 +67,7 @@ def bit_shift(node: Node, op: Builder) -> Value:
     """TensorRT lacks BitShift, which becomes a product with a power of two, or a quotient that rounds down."""
     dtype, left = node[0].dtype, node.attrs["direction"] == "LEFT"
     x, count, width = widen(op, node[0]), widen(op, node[1]), dtypes.bits(node[0].dtype)
-    count = op.Where(op.Less(count, 0), width, op.Min(count, width))
+    count = op.Where(op.Or(op.Less(count, 0), op.Greater(count, width)), width, count)
     shifted = x
     if dtype == dtypes.UINT64 and not left:
         shifted, unshifted, count = unsigned_half(op, x), op.Equal(count, 0), op.Max(op.Sub(count, 1), 0)

@@ -45,6 +45,6 @@ def computed_operand(node: Node, op: Builder) -> list[Value] | None:
 
 @rule("DequantizePacked MelWeightMatrix", kind="exact")
 def packed_constant(node: Node, op: Builder) -> Value | None:
-    """An operator that TensorRT lacks makes a large constant, such as weights from GGUF blocks. The result is stored."""
+    """An operator that TensorRT lacks makes a large constant, such as GGUF weights. The result is stored."""
     stored = op.force(node.output)
     return stored if stored.tensor else None

@@ -7,7 +7,7 @@ import numpy as np
 from trtready.graph import Model, Node, Value, dtypes
 from trtready.repair.builder import Builder
 from trtready.repair.formulas import derived, floor_divide
-from trtready.repair.formulas.retyping import replace_ports, retyped
+from trtready.repair.formulas.retyping import may_retype, replace_ports, retyped
 from trtready.repair.rule import Decline, Phase, model_rule, rule
 from trtready.target import types
 from trtready.target.limit import names
@@ -101,6 +101,8 @@ def float64_arithmetic(node: Node, op: Builder) -> Value | list[Value] | None:
     two large float64 inputs, such as timestamps, so a model that takes one needs `--inputs`. A lone constant that
     float32 would turn into zero or infinity blocks the model.
     """
+    if not may_retype(node):
+        return None
     if node.op == "Cast":
         inner = node[0].made_by("Cast")
         if inner and inner[0].dtype not in dtypes.FLOATS and node.output.dtype not in dtypes.FLOATS:

@@ -6,7 +6,7 @@ from trtready.graph import Node, Value, dtypes
 from trtready.repair.builder import Builder
 from trtready.repair.formulas import known, lowest, reshaped, single, size, trailing
 from trtready.repair.formulas.windows import inside, per_axis, slide, taps
-from trtready.repair.rule import rule
+from trtready.repair.rule import Decline, rule
 from trtready.target import windows
 
 
@@ -29,6 +29,10 @@ def unusual_pooling(node: Node, op: Builder) -> Value | list[Value]:
         total = op.ReduceSum(taps(op, total, axis, positions, 0), [axis + 1], keepdims=0)
         if node.op == "AveragePool":
             padded = node.attrs.get("count_include_pad")
+            if padded and per_axis(node, "dilations", len(kernel), 1)[axis - 2] > 1 and node.attrs.get("ceil_mode"):
+                overhang = op.GreaterOrEqual(positions, padded_end).const
+                if overhang is None or overhang.any():
+                    raise Decline("ONNX and ONNX Runtime count a dilated window that hangs over the end differently")
             counted = op.Less(positions, padded_end) if padded else inside(op, positions, size(op, x, axis))
             counts = op.Max(op.ReduceSum(op.cast(counted, total.dtype), [1], keepdims=0), 1)
             total = op.Div(total, trailing(op, counts, x.rank - axis - 1))

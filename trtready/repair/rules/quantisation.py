@@ -1,16 +1,30 @@
 """Quantised models. TensorRT's own int8 is used wherever it is exact, and weights stay small in the file."""
 
 import math
+from collections.abc import Sequence
+
+import numpy as np
 
 from trtready.graph import Node, Value, dtypes
 from trtready.repair.builder import Builder
-from trtready.repair.formulas import operands, size
-from trtready.repair.formulas.integers import CARRIERS, signed_twin, widen
+from trtready.repair.formulas import operands, part, size
+from trtready.repair.formulas.integers import CARRIERS, narrow, signed_twin, widen
 from trtready.repair.formulas.quantised import along, centred, exact_sums, note_emulation, quantise_dynamically, stored
 from trtready.repair.rule import Decline, rule
 from trtready.target import quantisation
 
 _MIDDLES = {dtypes.UINT8: 128, dtypes.UINT4: 8}
+_BLOCK_BYTES = {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "iq4_nl": 18, "mxfp4": 17}
+_LEVELS: dict[str, Sequence[int]] = {
+    "q4_0": range(-8, 8),
+    "q4_1": range(16),
+    "q5_0": range(-16, 16),
+    "q5_1": range(32),
+    "q8_0": (*range(128), *range(-128, 0)),
+    "iq4_nl": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+    "mxfp4": (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),
+}
+"""What each code of a GGUF block stands for, before its scale."""
 
 
 def _is_centred(dtype: int, zero: Value | None) -> bool:
@@ -135,3 +149,29 @@ def quantised_layer(node: Node, op: Builder) -> Value:
     gain = op.Mul(along(op, scales[0], -2, x.rank), along(op, scales[1], channels, sums.rank))
     steps = op.Mul(sums, op.Div(gain, along(op, scales[2], -2, sums.rank)))
     return stored(op, steps, along(op, widen(op, y_zero, dtypes.FLOAT), -2, sums.rank), y_zero.dtype)
+
+
+@rule("DequantizePacked", kind="rounding")
+def packed_input(node: Node, op: Builder) -> Value:
+    """TensorRT lacks DequantizePacked. GGUF blocks of 32 values that arrive at run time are decoded with arithmetic."""
+    name = node.attrs["format"].removeprefix("gguf:")
+    if name not in _BLOCK_BYTES:
+        raise Decline(f"only the formats {', '.join(_BLOCK_BYTES)} are decoded at run time")
+    if 0 in node.attrs["shape"]:
+        return op.full(node.attrs["shape"], 0, node.output.dtype)
+    blocks = op.Reshape(widen(op, node[0]), [-1, _BLOCK_BYTES[name]])
+
+    def half(start: int) -> Value:
+        bits = op.Add(part(op, blocks, 1, start, start + 1), op.Mul(part(op, blocks, 1, start + 1, start + 2), 256))
+        return op.cast(op.BitCast(narrow(op, bits, dtypes.UINT16, wraps=False), to=dtypes.FLOAT16), dtypes.FLOAT)
+
+    tail = part(op, blocks, 1, -16)
+    codes = op.Concat(op.Mod(tail, 16), op.Div(tail, 16), axis=1)
+    if name.startswith("q5"):
+        fifth = op.Div(op.Gather(blocks, np.arange(32) // 8 - 20, axis=1), [1 << bit % 8 for bit in range(32)])
+        codes = op.Add(codes, op.Mul(op.Mod(fifth, 2), 16))
+    levels = op.Gather(op.constant(_LEVELS[name], dtypes.FLOAT), part(op, blocks, 1, 2) if name == "q8_0" else codes)
+    powers = op.constant(2.0 ** np.arange(-128, 128), dtypes.FLOAT)
+    result = op.Mul(levels, op.Gather(powers, part(op, blocks, 1, 0, 1)) if name == "mxfp4" else half(0))
+    result = op.Add(result, half(2)) if name.endswith("_1") else result
+    return op.cast(op.Reshape(result, node.attrs["shape"]), node.output.dtype)

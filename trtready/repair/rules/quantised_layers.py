@@ -5,7 +5,7 @@ import numpy as np
 from trtready.graph import Node, Value, dtypes, schemas
 from trtready.graph.dtypes import Array
 from trtready.repair.builder import Builder
-from trtready.repair.formulas import derived, fixed, known, moved, operands, plus, reshaped, size
+from trtready.repair.formulas import derived, known, moved, operands, plus, reshaped, size
 from trtready.repair.formulas.foreign import microsoft
 from trtready.repair.formulas.quantised import centred, note_emulation, quantise_dynamically, stored
 from trtready.repair.rule import Decline, Phase, rule
@@ -88,11 +88,11 @@ def _unpacked(packed: Array, bits: int) -> Array:
     return np.asarray(numbers.view(np.int8).reshape(*packed.shape[:-1], -1))
 
 
-def _offsets(op: Builder, zeros: Value, scales: Value, bits: int, rows: int) -> Value:
+def _offsets(op: Builder, zeros: Value, scales: Array, bits: int) -> Array:
     """How far each block's zero point lies from the middle, in real units."""
-    numbers = known(op, zeros, "zero points").reshape(rows, -1)
-    centred_zeros = _unpacked(numbers, bits) if zeros.dtype == dtypes.UINT8 else numbers.astype("f") - (1 << bits - 1)
-    return op.Mul(op.constant(centred_zeros[:, : fixed(scales, 1, "number of blocks")], scales.dtype), scales)
+    numbers = known(op, zeros, "zero points").reshape(len(scales), -1)
+    steps = _unpacked(numbers, bits) if zeros.dtype == dtypes.UINT8 else numbers.astype("f") - (1 << bits - 1)
+    return np.asarray(steps[:, : scales.shape[1]] * scales)
 
 
 @rule(microsoft("MatMulNBits"), kind="rounding", phase=Phase.MEND)
@@ -104,13 +104,22 @@ def packed_weights(node: Node, op: Builder) -> Value:
         raise Decline("its weights are reordered, not constant, or not of 2, 4 or 8 bits")
     blocks = -(-depth // block)
     dtype, shape = dtypes.INT8 if bits == 8 else dtypes.INT4, (blocks * block, width)
-    weights = derived(op, node[1], dtype, shape, lambda packed: _unpacked(packed.reshape(width, -1), bits).T)
-    scales = op.Reshape(node[2], [width, blocks])
+    scales = known(op, node[2], "scales").reshape(width, blocks)
+
+    def turned(packed: Array) -> Array:
+        """TensorRT takes only positive scales, and q times a negative one is (1 + ~q) times its size."""
+        numbers = _unpacked(packed.reshape(width, blocks, -1), bits)
+        return (np.where(scales[..., None] < 0, ~numbers, numbers) * (scales[..., None] != 0)).reshape(width, -1).T
+
+    steps = op.constant(np.where(scales == 0, 1, np.abs(scales)).T, node[2].dtype)
     x = op.Pad(x, [0, blocks * block - depth], None, [-1])
-    result = op.MatMul(x, op.DequantizeLinear(weights, op.force(op.Transpose(scales)), axis=0, block_size=block))
-    if zeros is not None:  # A zero point moves the result by the sum of its block of the input.
+    result = op.MatMul(
+        x, op.DequantizeLinear(derived(op, node[1], dtype, shape, turned), steps, axis=0, block_size=block)
+    )
+    offsets = np.minimum(scales, 0) + (0 if zeros is None else _offsets(op, zeros, scales, bits))
+    if offsets.any():  # An offset moves the result by the sum of its block of the input.
         sums = op.ReduceSum(reshaped(op, x, op.Shape(x, end=-1), blocks, block), [-1], keepdims=0)
-        result = op.Sub(result, op.MatMul(sums, op.force(op.Transpose(_offsets(op, zeros, scales, bits, width)))))
+        result = op.Sub(result, op.MatMul(sums, op.constant(offsets.T, x.dtype)))
     return plus(op, result, bias)
 
 
@@ -119,16 +128,18 @@ def packed_table(node: Node, op: Builder) -> Value:
     """ONNX Runtime's GatherBlockQuantized becomes a Gather from a table that is dequantised in blocks."""
     table, scales, zeros, attrs = node[0], node[2], node.optional(3), node.attrs
     axis, block, bits = attrs.get("quantize_axis", 1), attrs.get("block_size", 128), attrs.get("bits", 4)
-    if table.dtype == dtypes.UINT8:
-        if table.tensor is None or table.rank != 2 or axis % 2 != 1:
-            raise Decline("its table is not a constant matrix with blocks along its rows")
-        rows, packed = table.tensor.shape
-        dtype, shape = dtypes.INT8 if bits == 8 else dtypes.INT4, (rows, packed * 8 // bits)
-        table = derived(op, table, dtype, shape, lambda stored: _unpacked(stored, bits))
-        offsets, zeros = zeros and _offsets(op, zeros, scales, bits, rows), None
-    else:
-        offsets = None
-    real = op.DequantizeLinear(table, scales, zeros, axis=axis % table.rank, block_size=block)
-    if offsets is not None:
-        real = op.Sub(real, op.Gather(offsets, op.Div(op.arange(size(op, table, 1)), block), axis=1))
-    return op.Gather(real, node[1], axis=attrs.get("gather_axis", 0))
+    if table.dtype != dtypes.UINT8:
+        real = op.DequantizeLinear(table, scales, zeros, axis=axis % table.rank, block_size=block)
+        return op.Gather(real, node[1], axis=attrs.get("gather_axis", 0))
+    if table.tensor is None or table.rank != 2 or axis % 2 != 1 or attrs.get("gather_axis", 0):
+        raise Decline("its table is not a constant matrix with blocks along its rows")
+    rows, width = table.tensor.shape[0], table.tensor.shape[1] * 8 // bits
+    numbers = derived(op, table, dtypes.INT8 if bits == 8 else dtypes.INT4, (rows, width), lambda q: _unpacked(q, bits))
+
+    def spread(blocks: Value) -> Value:
+        return op.Gather(op.Gather(blocks, node[1]), np.arange(width) // block, axis=-1)
+
+    result = op.Mul(op.Gather(op.DequantizeLinear(numbers, op.constant(1, scales.dtype)), node[1]), spread(scales))
+    if zeros is None:
+        return result
+    return op.Sub(result, spread(op.constant(_offsets(op, zeros, known(op, scales, "scales"), bits), scales.dtype)))

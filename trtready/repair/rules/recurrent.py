@@ -79,7 +79,8 @@ def _run(node: Node, op: Builder, index: int, backwards: bool, functions: list[F
     zeros = op.full([size(op, x, 1), width], 0, x.dtype)
     cell = _Cell(node, op, width, functions, op.Transpose(recurrence), state_bias, peepholes)
 
-    def body(count: Value, going: Value, *old: Value) -> list[Value]:
+    def body(count: Value, _: Value, *old: Value) -> list[Value]:
+        going = op.constant(True)
         time = op.Sub(op.Sub(steps, 1), count) if backwards else count
         new = cell.step(op.Gather(projected, time), *old)
         if lengths is None:

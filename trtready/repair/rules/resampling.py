@@ -131,17 +131,6 @@ def _interpolate(op: Builder, x: Value, axis: int, sources: Value, scale: Value,
     return op.ReduceSum(weighted, [axis + 1], keepdims=0)
 
 
-@rule(windows.resize_axes, kind="exact")
-def resize_axes(node: Node, op: Builder) -> list[Value]:
-    """A Resize names its axes, which TensorRT often refuses. It gets a scale or a size for every axis."""
-    x, (_, _, scales, sizes) = node[0], operands(node, 4)
-    axes = [axis % x.rank for axis in node.attrs["axes"]]
-    order = [x.rank + axes.index(axis) if axis in axes else axis for axis in range(x.rank)]
-    if sizes is None:
-        return op.redo(node, [x, None, op.Gather(op.Concat([1.0] * x.rank, scales, axis=0), order)], axes=None)
-    return op.redo(node, [x, None, None, op.Gather(op.Concat(op.Shape(x), sizes, axis=0), order)], axes=None)
-
-
 @rule(windows.one_dimensional_grid, kind="exact")
 def one_dimensional_grid(node: Node, op: Builder) -> Value:
     """A GridSample reads a signal, and TensorRT samples only images and volumes. The signal gets a height of 1."""

@@ -15,7 +15,7 @@ from trtready.repair.formulas.integers import (
     unsigned_half,
     widen,
 )
-from trtready.repair.formulas.retyping import replace_ports, retyped
+from trtready.repair.formulas.retyping import may_retype, replace_ports, retyped
 from trtready.repair.rule import Decline, Phase, model_rule, rule
 from trtready.target import types
 from trtready.target.limit import names
@@ -55,17 +55,35 @@ def narrow_integers(node: Node, op: Builder) -> Value | list[Value] | None:
 
     Results wrap around as they did in the narrow type. Large 8-bit tables stay 8 bits wide in the file.
     """
-    if not any(value.dtype in CARRIERS for value in (*node, *node.outputs)):
+    if not may_retype(node) or not any(value.dtype in CARRIERS for value in (*node, *node.outputs)):
         return None
     x = node[0]
     if node.op == "Cast":
         return widen(op, x, node.attrs["to"]) if x.tensor or x.made_by("Cast") else None
     if node.op == "Gather" and x.tensor and x.tensor.size > LARGE_WEIGHT and dtypes.bits(x.dtype) <= 8:
         return narrow(op, op.redo(node, [widen(op, x, dtypes.FLOAT), node[1]])[0], x.dtype, wraps=False)
+    if node.op in ("GridSample", "MaxPool", "Resize") and dtypes.bits(x.dtype) <= 16:
+        results = op.redo(node, [widen(op, x, dtypes.FLOAT), *node.inputs[1:]])
+        selects = node.attrs.get("mode", "linear" if node.op == "GridSample" else "nearest") == "nearest"
+        return [narrow(op, results[0], x.dtype, wraps=not selects), *results[1:]]
+    if CARRIERS.get(x.dtype) == dtypes.INT64 and node.op in ("Clip", "Max", "Min", "Sign"):
+        return _by_comparison(node, op)
     if x.dtype == dtypes.UINT64 and (result := _on_uint64(node, op)) is not None:
         return result
     wraps = node.op not in _IN_RANGE
     return retyped(op, node, CARRIERS, lambda value: widen(op, value), lambda value, to: narrow(op, value, to, wraps))
+
+
+def _by_comparison(node: Node, op: Builder) -> Value:
+    """ONNX Runtime's own int64 kernels for these confuse values that first differ in bit 31."""
+    x = node[0]
+    if node.op == "Sign":
+        return op.cast(op.Greater(x, 0), x.dtype)
+    for index, other in enumerate(node.inputs[1:]):
+        if other is not None:
+            raises = node.op == "Max" or (node.op == "Clip" and index == 0)
+            x = op.Where(op.Less(x, other) if raises else op.Greater(x, other), other, x)
+    return x
 
 
 def _on_uint64(node: Node, op: Builder) -> Value | list[Value] | None:
@@ -80,8 +98,8 @@ def _on_uint64(node: Node, op: Builder) -> Value | list[Value] | None:
         )
     if node.op in _NEEDS_MAGNITUDE:
         raise Decline("int64 cannot hold the values of a uint64 for this operator")
-    if node.op in ("Abs", "Sign"):
-        return node[0] if node.op == "Abs" else op.cast(op.Not(op.Equal(widen(op, node[0]), 0)), dtypes.UINT64)
+    if node.op == "Abs":
+        return node[0]
     if node.op not in ("Div", "Mod"):
         return None
     a, b = widen(op, node[0]), widen(op, node[1])
@@ -106,12 +124,12 @@ def missing_kernel(node: Node, op: Builder) -> Value | list[Value] | None:
     if x.dtype in (dtypes.INT32, dtypes.INT64):
         match node.op:
             case "Relu":
-                return op.Max(x, 0)
+                return op.Where(op.Less(x, 0), 0, x)
             case "PRelu":
                 return op.Where(op.Less(x, 0), op.Mul(x, node[1]), x)
             case "MatMul" if not _is_exact_in_float(op, x, node[1]):
                 return _multiply_and_sum(op, x, node[1])
-            case "Einsum" | "GridSample" if max(map(abs, range_of(op, x))) > _EXACT_IN_FLOAT or node.op == "Einsum":
+            case "Einsum" | "GridSample":
                 return None
     if node.op == "Range":
         # Sizes cannot pass through half precision, which would round them too.
@@ -120,8 +138,7 @@ def missing_kernel(node: Node, op: Builder) -> Value | list[Value] | None:
     wider = dtypes.INT32 if x.dtype == dtypes.BOOL and node.op.startswith("Reduce") else dtypes.FLOAT
     if x.dtype in dtypes.INTEGERS and node.op.startswith("Reduce"):
         return op.cast(op.redo(node, [op.cast(x, wider), *node.inputs[1:]])[0], x.dtype)
-    results = retyped(op, node, {x.dtype: wider}, lambda value: op.cast(value, wider), op.cast)
-    return [op.Greater(op.cast(results[0], wider), 0)] if node.op == "ReduceMax" else results
+    return retyped(op, node, {x.dtype: wider}, lambda value: op.cast(value, wider), op.cast)
 
 
 def _is_exact_in_float(op: Builder, a: Value, b: Value) -> bool:
