@@ -40,7 +40,9 @@ def assign_names(model: Model) -> list[Value]:
         if node.name:
             node.name = labels.claim(node.name)
     for node in nodes:
-        if not node.name:
+        if not node.name and node.op == node.origin[1] and node.rules and node.origin[0] not in labels.taken:
+            node.name = labels.claim(node.origin[0])
+        elif not node.name:
             node.name = labels.claim(f"{node.origin[0]}/{schemas.split(node.op)[1]}")
     constants = list({value: None for node in nodes for value in node.inputs if value and value.tensor})
     values = [*(v for graph in graphs for v in graph.inputs), *(v for node in nodes for v in node.outputs), *constants]

@@ -34,7 +34,10 @@ def describe_model(job: Job, work: Work) -> None:
     def boundary(name: str, value: Value, shape: list[int | str] | None) -> Boundary:
         before = work.original_types.get(name)
         return Boundary(
-            name, dtypes.name(value.dtype), shape, dtypes.name(before) if before and before != value.dtype else None
+            name,
+            dtypes.name(value.dtype),
+            shape,
+            dtypes.name(before) if before and value.dtype not in (before, dtypes.UNKNOWN) else None,
         )
 
     report.source.prepared_nodes, report.source.prepared_opset = len(model.graph.nodes), model.opsets[""]

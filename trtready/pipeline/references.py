@@ -1,5 +1,6 @@
 """What the prepared model is held to: the most literal form of the original that some runtime can run."""
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
@@ -47,6 +48,13 @@ class References:
         for make, way in ways:
             if provider != "cuda" or way == "cuda":
                 yield self.subject(*make(), way)
+
+    def with_the_batch_as_exported(self) -> Iterator[Subject]:
+        others = copy.copy(self)
+        others.interpreted, others._mends = (
+            [n for n in names if n != "baked_batch"] for names in (self.interpreted, self._mends)
+        )
+        return others.candidates()
 
     def second_opinion(self) -> Subject:
         return self.subject(*(self._twin(self.interpreted) if self.interpreted else self._original()), "reference")

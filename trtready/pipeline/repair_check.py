@@ -28,8 +28,7 @@ def check_repairs(checks: Checks) -> None:
         elif all(_try(checks, stage, evidence, feed, ours, theirs) for feed in _feeds(checks, evidence)):
             evidence.conclude(stage, "the prepared model")
             if any(repair.rule == "baked_batch" for repair in checks.work.repairs) or checks.job.options.dynamic_batch:
-                original = checks.references.subject("the original", checks.references.original)
-                check_rows(checks, stage, ours, Running([original], stack))
+                check_rows(checks, stage, ours, Running(checks.references.with_the_batch_as_exported(), stack))
         if stage.status == "skipped":
             _unproven(checks, stage.reason)
 

@@ -29,7 +29,7 @@ STARTER = """def edit(graph):  # An onnx_graphsurgeon.Graph.
     for node in graph.nodes:
         if node.op == {op!r}:  # Such as {name!r}.
             # Name a plugin, or a standard operator with the same inputs and outputs.
-            node.op, node.domain, node.attrs = "MyPlugin", None, dict(node.attrs)"""
+            node.op, node.domain = "MyPlugin", None"""
 
 
 def open_source(model: ModelLike) -> Source:

@@ -7,7 +7,7 @@ from trtready.render.text import plain
 from trtready.report.findings import Sketch
 from trtready.report.timing import Point, Timing
 
-_BOX, _HEIGHT, _GAP, _ROW = 128, 34, 12, 52
+_BOX, _HEIGHT, _GAP, _ROW = 170, 60, 12, 78
 _WIDTH, _TALL, _MARGIN = 520, 170, 44
 _BINS = 30
 
@@ -40,10 +40,9 @@ def graph(nodes: Sequence[Sketch], marked: str = "") -> Markup:
     for index, node in enumerate(nodes):
         x, y = places[index]
         box = tag("rect", x=x - _BOX / 2, y=y, width=_BOX, height=_HEIGHT, rx=5)
-        labels = (
-            tag("text", _short(node.op, 18), x=x, y=y + 14),
-            tag("text", _short(node.name, 22), x=x, y=y + 27, class_="small"),
-        )
+        labels = [tag("text", _short(node.op, 24), x=x, y=y + 15)]
+        for line, text in enumerate([node.name, *node.operands[:2]]):
+            labels.append(tag("text", _short(text, 30), x=x, y=y + 29 + 12 * line, class_="small"))
         shapes.append(
             tag(
                 "g",
@@ -58,7 +57,7 @@ def graph(nodes: Sequence[Sketch], marked: str = "") -> Markup:
 
 def histogram(timings: Sequence[Timing]) -> Markup:
     samples = [sample for timing in timings for sample in timing.samples] or [0.0]
-    low, high = min(samples), max(samples)
+    low, high = min(samples), max((timing.p99 for timing in timings), default=0)  # Outliers go in the last bin.
     step, shapes = (_WIDTH - 2 * _MARGIN) / _BINS, []
     for series, timing in enumerate(timings):
         counts = [0] * _BINS

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
-from trtready.graph import Graph, Model, Node, Value, dtypes, schemas
+from trtready.graph import EXIT, Graph, Model, Node, Value, dtypes, schemas
 from trtready.graph.copy import copy_graph
 from trtready.graph.dtypes import Array
 from trtready.graph.tensor import Tensor
@@ -40,6 +40,8 @@ class Builder:
         self.model: Model = driver.model
         self.solver: Solver = driver.solver
         self.settings: Settings = driver.settings
+        self.excesses = Node(EXIT, [], outputs=0)
+        """Its operands are booleans of the main graph, true in a run that has passed the size limit."""
         self.ranges: dict[Value, tuple[int, int]] = {}
         """Values that rules know to hold only whole numbers between two bounds."""
 
@@ -66,7 +68,7 @@ class Builder:
     def constant(self, content: "float | Sequence[Any] | Array | np.generic | Tensor", dtype: int = 0) -> Value:
         if isinstance(content, Tensor):
             return self.model.constant(content)
-        array = np.asarray(content)
+        array = np.asarray(content, str if dtype == dtypes.STRING else None)
         if not dtype and not isinstance(content, np.ndarray | np.generic) and array.dtype.kind == "f":
             dtype = dtypes.FLOAT if array.size else dtypes.INT64
         with np.errstate(over="ignore"):
@@ -140,6 +142,11 @@ class Builder:
         """
         graph = self.subgraph([Slot(dtypes.INT64, ()), Slot(dtypes.BOOL, ()), *map(slot_of, carried)], body)
         return self.multi("Loop", len(graph.outputs) - 1, trips, condition, *carried, body=graph)
+
+    @property
+    def rule(self) -> str:
+        """The name of the rule in hand."""
+        return self._driver.active[-1]
 
     def record(self, place: Node | str) -> None:
         """For a model rule: it has repaired this node, or this input or output."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from trtready.graph import EXIT, Model, Node, schemas
+from trtready.graph import EXIT, Model, Node, dtypes, schemas
 from trtready.repair.driver import Use
 from trtready.repair.rule import all_rules
 from trtready.report.findings import Blocker, Repair, Sketch
@@ -22,7 +22,8 @@ def repairs_of(model: Model, uses: Iterable[Use]) -> list[Repair]:
         if use.rule not in found:
             rule = rules[use.rule]
             before = [sketch(use.before, use.before.origin[0])] if use.before else []
-            found[use.rule] = Repair(rule.name, rule.kind, rule.summary, 0, [], before, list(map(sketch, use.after)))
+            after = [node for node in use.after if node.alive] or use.after
+            found[use.rule] = Repair(rule.name, rule.kind, rule.summary, 0, [], before, list(map(sketch, after)))
         repair = found[use.rule]
         repair.count += 1
         if len(repair.nodes) < MOST_NAMED and use.place not in repair.nodes:
@@ -57,6 +58,7 @@ def _at_the_boundary(model: Model) -> Iterator[Blocker]:
     for side, name, value, node in ports:
         if (refusal := boundary_refusal(value, side)) is not None:
             maker, op = node.origin if node and node.op != EXIT else (name, side.capitalize())
+            op = schemas.split(op)[1]
             yield Blocker(
                 maker, op, f"The {side} {name!r} {refusal[0]}.", refusal[1], name, neighbourhood(node) if node else []
             )
@@ -66,7 +68,7 @@ def blocker_at(node: Node, reason: str, hint: str) -> Blocker:
     name, op = node.origin
     if op != node.op:
         reason = f"{reason} (In the {node.op} that stands for part of this node.)"
-    return Blocker(name, op, reason, hint, neighbourhood=neighbourhood(node))
+    return Blocker(name, schemas.split(op)[1], reason, hint, neighbourhood=neighbourhood(node))
 
 
 def neighbourhood(node: Node) -> list[Sketch]:
@@ -87,4 +89,5 @@ def sketch(node: Node, name: str = "") -> Sketch:
 
     inputs = [value.name or label(value.node) for value in node if value.tensor is None]
     outputs = [value.name or label(node) for value in node.outputs]
-    return Sketch(name or node.name or label(node), schemas.split(node.op)[1], inputs[:8], outputs[:8])
+    operands = [f"{dtypes.name(v.dtype)}{'' if v.shape is None else list(v.shape)}"[:80] for v in list(node)[:3]]
+    return Sketch(name or node.name or label(node), schemas.split(node.op)[1], inputs[:8], outputs[:8], operands)

@@ -19,12 +19,13 @@ class Stage:
 
 @dataclass
 class Sketch:
-    """A node in a small picture. `inputs` and `outputs` are tensor names."""
+    """A node in a small picture. `inputs` and `outputs` are tensor names, and `operands` types and shapes."""
 
     name: str
     op: str
     inputs: list[str]
     outputs: list[str]
+    operands: list[str] = field(default_factory=list)
 
 
 @dataclass

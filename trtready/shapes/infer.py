@@ -54,7 +54,8 @@ def infer(node: Node, solver: Solver, model: Model, given: list[Out] | None = No
     for index, value in enumerate(node.outputs):
         out = results[index] if index < len(results) else Out(None)
         before = value.dtype, value.shape, value.items, value.container
-        _set(value, out, out.dtype or _schema_type(node, index), from_data, solver)
+        dtype = out.dtype or _schema_type(node, index) or model.claims.get(value.name, (dtypes.UNKNOWN,))[0]
+        _set(value, out, dtype, from_data, solver)
         if before != (value.dtype, value.shape, value.items, value.container):
             for consumer in value.uses:
                 consumer.dirty = True
