@@ -28,11 +28,15 @@ _FLOOR = 1e-3
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`rtol` and `atol` hold the user's own by output name, with "" for all outputs."""
+    """`rtol` and `atol` hold the user's own by output name, with "" for all outputs.
+
+    `as_a_whole` is for half-precision arithmetic, whose errors have a long tail: see `_is_close_as_a_whole`.
+    """
 
     arithmetic: Arithmetic = "float32"
     rtol: Mapping[str, float] = field(default_factory=dict)
     atol: Mapping[str, float] = field(default_factory=dict)
+    as_a_whole: bool = False
 
     @classmethod
     def of(cls, options: Options, outputs: Collection[str], arithmetic: Arithmetic = "float32") -> Self:
@@ -115,7 +119,20 @@ def _floats(name: str, got: Array, want: Array, tolerance: Tolerance) -> OutputE
         error.max_rel = float((gap / np.maximum(size, atol or np.finfo(work).tiny)).max())
         error.worst = _place((gap if error.passed else excess).reshape(want.shape))
     error.cosine = 1.0 if not error.max_abs else cosine(a[ordinary], b[ordinary])
+    if not error.passed and tolerance.as_a_whole and not tolerance.is_given(name):
+        overall = relative_error(a, b)
+        if _is_close_as_a_whole(overall, gap, size, ordinary, error, tolerance):
+            error.passed, error.note = True, f"close as a whole: the relative RMS error is {overall:.1e}"
     return error
+
+
+def _is_close_as_a_whole(
+    overall: float, gap: Array, size: Array, ordinary: Array, error: OutputError, tolerance: Tolerance
+) -> bool:
+    """The RMS error is small, at most 1% of the elements are far off, and none is off by a quarter of the largest."""
+    far = gap > 3 * (error.atol + error.rtol * size)
+    wild = far & (gap > size.max(where=ordinary, initial=0) / 4)
+    return bool(overall <= DEFAULTS[tolerance.arithmetic][1] and far.mean() <= 0.01 and not wild.any())
 
 
 def _ordinary(values: Array, finite: Array) -> Array:

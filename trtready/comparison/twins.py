@@ -8,7 +8,8 @@ import numpy as np
 
 from trtready.graph import Model, Node, Value, dtypes, is_random
 from trtready.graph.cut import cut
-from trtready.graph.tensor import Tensor
+from trtready.graph.tensor import LARGE, Tensor
+from trtready.target.types import MOVERS
 
 _DRAWS = 65521
 _TAMEABLE = frozenset({"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"})
@@ -99,25 +100,36 @@ def uses_type(model: Model, dtype: int) -> bool:
     return any(value.dtype == dtype for node in model.graph.walk() for value in (*node, *node.outputs))
 
 
-def in_float32(model: Model, halves: frozenset[int]) -> Model:
+def in_float32(model: Model, halves: frozenset[int], every_node: bool = True) -> Model:
     """Compute the half types in float32, and round each result as the half type would. Types must be inferred.
 
     ONNX Runtime's CPU provider has few bfloat16 kernels, and keeps float16 in float32 between nodes.
+    Without `every_node`, only casts round.
     """
     types = [value.dtype for graph in model.graph.graphs() for node in graph.nodes for value in node.outputs]
     twin = cut(model)
     if sum(len(node.outputs) for node in twin.graph.walk()) != len(types):
         raise ValueError("the model has dead nodes")
-    kinds, widened = iter(types), {}
+    kinds = iter(types)
+    widened: dict[Value, Value] = {}
+    casts: list[Node] = []
     for graph in list(twin.graph.graphs()):
-        for value in graph.inputs:
-            value.dtype = dtypes.FLOAT if value.dtype in halves else value.dtype
         nodes: list[Node] = []
+        for value in graph.inputs:
+            if value.dtype in halves:
+                name, nodes = value.name, nodes + _rounding(value, value.dtype)
+                value.name, nodes[-1].output.name = name, ""
         for node in graph.nodes:
             nodes.append(node)
             for value in node:
-                if value.tensor is not None and value.dtype in halves and value not in widened:
+                if value.tensor is None or value.dtype not in halves or value in widened:
+                    continue
+                if value.tensor.nbytes < LARGE:
                     widened[value] = twin.constant(_widened(value.tensor))
+                else:  # The weights stay in their file.
+                    casts.append(Node("Cast", [value], {"to": dtypes.FLOAT}))
+                    widened[value] = casts[-1].output
+                    widened[value].dtype, widened[value].shape = dtypes.FLOAT, value.shape
             node.set_inputs([widened.get(value, value) if value else None for value in node.inputs])
             for name, content in node.attrs.items():
                 if name in ("to", "dtype", "output_dtype", "output_datatype") and content in halves:
@@ -126,8 +138,11 @@ def in_float32(model: Model, halves: frozenset[int]) -> Model:
                     node.attrs[name] = _widened(content)
             for value in node.outputs:
                 if (dtype := next(kinds)) in halves:
-                    nodes += _rounding(value, dtype)
+                    value.dtype = dtypes.FLOAT
+                    if node.op == "Cast" or (every_node and node.op not in MOVERS):
+                        nodes += _rounding(value, dtype)
         graph.nodes = nodes
+    twin.graph.nodes[:0] = casts
     twin.declared = {}
     return twin
 

@@ -156,7 +156,7 @@ def _repairs(report: Report) -> Iterator[Markup]:
 def _precision(report: Report) -> Iterator[Markup]:
     if (precision := report.precision) is not None:
         yield tag("p", stage.reason if (stage := report.stage("precision")) else None)
-        kept = getattr(precision, "kept", [])
+        kept = precision.kept
         if kept:
             yield table(["Kept in float32", "Operator", "Why"], ([_code(k.node), k.op, k.reason] for k in kept[:_MOST]))
         yield from _rest(kept, "node")

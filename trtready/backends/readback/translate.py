@@ -19,7 +19,7 @@ _PLAIN = ("int32", "int64", "float32", "float16", "bfloat16")
 
 
 def write_model(network: Network, destination: Path) -> None:
-    """Inputs and outputs keep their names and types. Other tensors keep their names, in the type that holds them."""
+    """Tensors keep their names, in the type that holds them."""
     for tensor in network.inputs + network.outputs:
         if tensor.dtype in DECODED:
             raise Unreadable(f"ONNX Runtime cannot take '{tensor.name}', which has type {tensor.dtype}")
@@ -31,7 +31,7 @@ def write_model(network: Network, destination: Path) -> None:
     root = _Scope(_Model(network, shared), None, set(), [])
     op = root.op
     for tensor in network.inputs:
-        root.values[tensor] = op.cast(tensor.name, tensor.dtype, carrier(tensor.dtype))
+        root.values[tensor] = op.rounded(tensor.name, _outside(tensor), tensor.dtype)
     outputs = [root.need(tensor) for tensor in network.outputs]
     enclosed = set().union(*(region.inside for region in set(root.model.regions.values())))
     for layer in network.layers:
@@ -40,10 +40,11 @@ def write_model(network: Network, destination: Path) -> None:
             root.emit(layer)
     for tensor, value in zip(network.outputs, outputs, strict=True):
         if tensor not in network.inputs:
-            op.nodes.append(helper.make_node("Cast", [value], [tensor.name], to=code(tensor.dtype)))
+            narrow = op.cast(value, carrier(tensor.dtype), tensor.dtype)
+            op.nodes.append(helper.make_node("Cast", [narrow], [tensor.name], to=code(_outside(tensor))))
     boundary = (
-        [_declared(tensor.name, tensor.dtype, tensor.shape) for tensor in network.inputs],
-        [_declared(tensor.name, tensor.dtype) for tensor in network.outputs],
+        [_declared(tensor.name, _outside(tensor), tensor.shape) for tensor in network.inputs],
+        [_declared(tensor.name, _outside(tensor)) for tensor in network.outputs],
     )
     graph = helper.make_graph(op.nodes, "parsed network", *boundary, shared.initializers, None, root.model.declared)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
@@ -51,6 +52,11 @@ def write_model(network: Network, destination: Path) -> None:
         destination.write_bytes(model.SerializeToString())
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise Unreadable(f"the parsed network cannot be written: {error}") from None
+
+
+def _outside(tensor: Tensor) -> str:
+    """ONNX Runtime takes and gives only NumPy's own types, so the others cross the boundary in float32."""
+    return tensor.dtype if tensor.dtype in ("float16", "int8", "uint8") else carrier(tensor.dtype)
 
 
 def _declared(name: str, dtype: str, shape: list[int] | None = None) -> onnx.ValueInfoProto:

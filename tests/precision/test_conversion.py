@@ -1,0 +1,234 @@
+"""Each hard model is first shown to break under a plain conversion, in arithmetic that really rounds."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+from tests import support
+from tests.support import normal
+from trtready.comparison.compare import Tolerance, compare, cosine
+from trtready.comparison.twins import in_float32
+from trtready.graph import dtypes
+from trtready.graph.naming import assign_names
+from trtready.graph.save import to_proto
+from trtready.options import Options
+from trtready.pipeline.prepare import run_prepare
+from trtready.pipeline.workers import Workers
+from trtready.precision import HALVES, reals
+from trtready.precision.retype import retyped
+from trtready.precision.search import fewest
+
+W = {"w": normal(32, 32) / 6, "v": normal(32, 32, seed=1) / 6}
+LAST = np.array([-1])
+
+
+def dense(body, inputs="", **constants):
+    """`body` turns h into t, between two products."""
+    text = f"(float[4, 32] x{inputs}) => (float[4, 32] y) {{ [first] h = MatMul(x, w) {body} [last] y = MatMul(t, v) }}"
+    return support.model(text, **W | {k: np.float32(c) if np.isscalar(c) else c for k, c in constants.items()})
+
+
+NORMALISE = "[square] q = Mul(r, r) m = ReduceMean(q, last) [guard] e = Add(m, eps) s = Sqrt(e) t = Div(r, s)"
+X = {"x": normal(4, 32)}
+HARD = {
+    "overflowing variance": (dense(f"r = Mul(h, k) {NORMALISE}", k=400, eps=1e-3, last=LAST), X),
+    "huge residual stream": (
+        dense(
+            "[wide] o = MatMul(h, big) r = Add(h, o) t = LayerNormalization(r, one)",
+            big=normal(32, 32, seed=2) * 1e4,
+            one=np.ones(32, np.float32),
+        ),
+        X,
+    ),
+    "float32-minimum mask": (
+        dense(
+            "f = Cast <to = 1> (mask) n = Sub(one, f) b = Mul(n, low) [masked] s = Add(h, b) [softmax] t = Softmax(s)",
+            ", int64[4, 32] mask",
+            one=1,
+            low=np.finfo(np.float32).min,
+        ),
+        X | {"mask": (normal(4, 32, seed=3) > 0).astype(np.int64) * np.array([[1], [1], [1], [0]])},
+    ),
+    "tiny epsilon": (
+        dense("a = Abs(h) m = ReduceMax(a, last) [guard] e = Add(m, eps) t = Div(h, e)", eps=1e-12, last=LAST),
+        {"x": X["x"] * np.float32([[1], [0], [1], [1]])},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def workers():
+    with Workers("rtx", Options()) as shared:
+        yield shared
+
+
+@pytest.fixture
+def prepare(workers, tmp_path):
+    def prepare(proto, feed=None, precision="fp16", **options):
+        if feed:
+            np.savez(tmp_path / "real.npz", **feed)
+            options["inputs"] = tmp_path / "real.npz"
+        chosen = Options(output=tmp_path / "out", target="rtx", benchmark=False, precision=precision, **options)
+        return run_prepare(support.write(proto), chosen, workers=workers)
+
+    prepare.path = tmp_path / "out" / "model.onnx"
+    return prepare
+
+
+def really(proto, feed, plain=None):
+    """Run a model with real rounding. With `plain`, first turn every node to that type."""
+    model = support.folded(proto).work.model
+    if plain:
+        model = retyped(model, {node: plain for node in model.graph.walk() if reals(node)}, {})
+    assign_names(model)
+    return support.run(to_proto(in_float32(model, HALVES), annotate=False), feed)[0]
+
+
+def kept(report):
+    return {entry.node: entry.reason for entry in report.precision.kept}
+
+
+def types(path):
+    graph = onnx.load(path).graph
+    return {info.name: info.type.tensor_type.elem_type for info in (*graph.input, *graph.value_info, *graph.output)}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_what_breaks_under_a_plain_conversion_comes_out_right(prepare, name):
+    proto, feed = HARD[name]
+    (want,) = support.run(proto, feed)
+    assert not (cosine(really(proto, feed, dtypes.FLOAT16), want) or 0) > 0.9
+    report = prepare(proto)
+    assert (report.status, report.stage("precision").status, report.precision.inputs) == ("ready", "passed", "made-up")
+    assert report.precision.half_share >= 2 / 3
+    assert cosine(really(onnx.load(prepare.path), feed), want) > 0.9999
+    assert cosine(support.run(prepare.path, feed)[0], want) > 0.9999
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_mask_is_made_to_fit_and_the_softmax_stays_half(prepare, precision):
+    report = prepare(*HARD["float32-minimum mask"], precision)
+    assert (report.status, report.precision.masks, report.precision.casts) == ("ready", 1, 3)
+    assert {types(prepare.path)[name] for name in "hst"} <= HALVES
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "large"), [(dtypes.FLOAT16, np.float16, 7e4), (dtypes.BFLOAT16, ml_dtypes.bfloat16, 3.4e38)]
+)
+def test_the_check_really_rounds_and_overflows(dtype, kind, large):
+    proto = support.model("(float[3] x, float[3] k) => (float[3] y) { a = Mul(x, k) y = Div(a, k) }")
+    feed = {"x": np.float32([large / 4, 1.2345678, 3]), "k": np.float32([4, 1.7, 1e-42])}
+    with np.errstate(all="ignore"):
+        x, k = (feed[name].astype(kind) for name in "xk")
+        np.testing.assert_array_equal(really(proto, feed, dtype), (x * k / k).astype(np.float32))
+    assert np.isinf(really(proto, feed, dtype)[0])
+
+
+def test_real_inputs_decide_and_leave_headroom(prepare):
+    proto = dense("t = Tanh(h)")
+    assert not kept(prepare(proto, X, build=False))
+    report = prepare(proto, {"x": X["x"] * 5000}, build=False)
+    assert (report.precision.inputs.startswith("real"), "reaches" in kept(report)["first"]) == (True, True)
+
+
+def test_the_search_finds_the_nodes_that_lose_too_much(prepare):
+    layers = " ".join(f"r{i + 1} = MatMul(r{i}, w)" for i in range(6))
+    report = prepare(
+        dense(f"[up] a = Add(h, k) [down] b = Sub(a, z) r0 = Relu(b) {layers} t = Relu(r6)", ", float[1] z", k=2000),
+        X | {"z": np.float32([2000])},
+    )
+    assert (report.status, report.precision.half_share) == ("ready", 1)
+    assert (list(kept(report)), kept(report)["up"]) == (["up", "down"], "the error was too large without it")
+
+
+def test_a_tolerance_that_nothing_meets_is_a_mismatch(prepare):
+    report = prepare(dense("t = Relu(h)"), None, None, io_precision="fp16", rtol=0, atol=1e-9)
+    assert (report.status, report.stage("precision").status) == ("mismatch", "failed")
+
+
+def test_a_check_that_shows_nothing_blocks(prepare):
+    proto = dense("a = Abs(h) n = Neg(a) t = Relu(n)")
+    assert "--inputs" in prepare(proto, build=False).blockers[0].hint
+    waived = prepare(proto, build=False, verify=False)
+    assert (waived.status, waived.stage("precision").status, waived.precision.half_share) == ("prepared", "skipped", 1)
+
+
+def test_the_user_keeps_nodes_by_name_or_operator(prepare):
+    report = prepare(dense("t = Tanh(h)"), keep_fp32=["la*", "Tanh", "Absent"], build=False)
+    assert (report.precision.half_share, len(kept(report))) == (0.5, 2)
+    assert "--keep-fp32 Absent matches no node's name or operator." in report.notes
+
+
+def test_sizes_scales_and_coordinates_are_never_narrowed(prepare):
+    text = """(float[1, 2, H, 8] x, float[1, 3, 3, 2] shift) => (float[1, 2, 3, 3] y, float[1, 2, A, B] boxes) {
+        c = Conv(x, w)
+        big = Resize(c, , scales)
+        d = Conv(big, w)
+        size = Shape <start = 2, end = 3> (x) real = Cast <to = 1> (size) step = Reciprocal(real)
+        grid = Mul(shift, step)
+        y = GridSample(d, grid)
+        unit = Sigmoid(d) boxes = Mul(unit, pixels) }"""
+    proto = support.model(text, w=normal(2, 2, 1, 1), scales=np.float32([1, 1, 2, 2]), pixels=np.float32(640))
+    report = prepare(proto, dim="H=4:8:5000")
+    found = types(prepare.path)
+    assert (report.status, found["c"], found["big"], found["d"]) == ("ready", *[dtypes.FLOAT16] * 3)
+    assert {found[name] for name in ("real", "step", "grid")} == {dtypes.FLOAT}
+    assert any(reason == "it may compute box coordinates" for reason in kept(report).values())
+
+
+LOOPING = """(float[4, 32] x, bool c) => (float[4, 32] y) <int64 n = {3}, bool go = {1}> {
+    y = Loop(n, go, x) <body = step (int64 i, bool on, float[4, 32] a) => (bool more, float[4, 32] b) {
+        more = Identity(on)
+        [inner] h = MatMul(a, w)
+        b = If(c) <then_branch = t () => (float[4, 32] p) { [huge] m = MatMul(h, big) p = Softsign(m) },
+                   else_branch = e () => (float[4, 32] q) { [plain] o = MatMul(x, v) q = Add(o, h) }> }> }"""
+
+
+def test_loops_and_branches_are_measured_and_converted(prepare, tmp_path):
+    proto = support.model(LOOPING, **W, big=W["v"] * 3e4)
+    np.savez(tmp_path / "other.npz", **X, c=np.array(False))
+    np.savez(tmp_path / "taken.npz", **X, c=np.array(True))
+    report = prepare(proto, inputs=[tmp_path / "other.npz", tmp_path / "taken.npz"], rtol=1, atol=1)
+    assert (report.status, "reaches" in kept(report)["huge"]) == ("ready", True)
+    assert kept(report).keys().isdisjoint({"inner", "plain"})
+
+
+def test_a_branch_that_never_ran_is_left_alone(prepare):
+    report = prepare(support.model(LOOPING, **W, big=W["v"]), X | {"c": np.array(False)}, build=False)
+    assert ("never" in kept(report)["huge"], "plain" in kept(report)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("precision", "io", "inside", "boundary"),
+    [
+        ("fp32", None, dtypes.FLOAT, dtypes.FLOAT16),
+        ("bf16", "fp32", dtypes.BFLOAT16, dtypes.FLOAT),
+        (None, "fp32", dtypes.FLOAT16, dtypes.FLOAT),
+        ("bf16", "bf16", dtypes.BFLOAT16, dtypes.BFLOAT16),
+    ],
+)
+def test_a_half_model_changes_type_inside_and_at_the_boundary(prepare, precision, io, inside, boundary):
+    text = "(float16[4, 32] x) => (float16[4, 32] y) { h = MatMul(x, w) y = Tanh(h) }"
+    report = prepare(support.model(text, w=W["w"].astype(np.float16)), None, precision, io_precision=io)
+    found = types(prepare.path)
+    assert (report.status, found["h"], found["x"], found["y"]) == ("ready", inside, boundary, boundary)
+    assert report.inputs[0].original_type == ("float16" if io else None)
+
+
+def test_the_search_holds_a_passing_set_whenever_it_stops():
+    def passes(items):
+        return {7, 40} <= set(items)
+
+    assert fewest(range(32), range(32, 64), lambda _: 1, passes, 100) == [40, 7]
+    assert passes(fewest(range(32), range(32, 64), lambda _: 1, passes, 3))
+
+
+@pytest.mark.parametrize(
+    ("count", "by", "passes"), [(5, 0.2, True), (5, 2, False), (200, 0.1, False), (1, np.nan, False)]
+)
+def test_a_few_stray_elements_pass_but_no_wild_or_many(count, by, passes):
+    want = normal(10000)
+    got = want + np.where(np.arange(10000) < count, by, 0)
+    assert compare("y", got, want, Tolerance("float16", as_a_whole=True)).passed is passes
+    assert not compare("y", got, want, Tolerance("float16", atol={"": 0.01}, as_a_whole=True)).passed

@@ -1,0 +1,85 @@
+"""Round off the set of float32 nodes, so that TensorRT's fused patterns stay whole and few casts are needed."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from trtready.graph import Node, Value
+from trtready.precision import PRODUCTS, gains, is_real, reals
+from trtready.precision.needs import Reasons
+from trtready.target.limit import names
+
+_FUSED = names(
+    "Abs Add Clip Div Erf Exp Log Max Min Mul Neg Pow Reciprocal ReduceMax ReduceMean ReduceSum Relu Sigmoid Softplus "
+    "Sqrt Sub Tanh"
+)
+
+
+def patterns(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Group the nodes: a function of one tensor that is spelled out, such as a normalisation or GELU, is one group."""
+    sources: dict[Value, Value] = {}
+    groups: dict[Value | Node, list[Node]] = {}
+    for node in nodes:
+        computed = [value for value in node if value.tensor is None]
+        roots = {sources.get(value, value) for value in computed}
+        is_bias = len(computed) == 1 and computed[0].made_by(*PRODUCTS) and len(computed[0].consumers()) == 1
+        if node.op in _FUSED and len(roots) == 1 and not is_bias:
+            sources[node.output] = root = roots.pop()
+            groups.setdefault(root, []).append(node)
+        else:
+            groups[node] = [node]
+    return list(groups.values())
+
+
+def settled(groups: Sequence[list[Node]], needed: Reasons) -> Reasons:
+    """`groups` hold every node that computes with reals, and `needed` those that must be float32."""
+    kept = dict(needed)
+    for group in groups:
+        if first := next((node for node in group if node in needed), None):
+            kept |= {n: f"it is fused with {first.origin[0]!r}" for n in group if n not in needed}
+    free = {node: group for group in groups for node in group if node not in kept}
+    for island in _islands(free):
+        if not any(map(gains, island)) and any(n in kept for m in island for n in _neighbours(m)):
+            kept |= dict.fromkeys(island, "it lies between nodes in float32")
+    pending = deque(free[other] for node in kept for other in _neighbours(node) if other in free)
+    while pending:
+        group = pending.popleft()
+        if group[0] not in kept and not any(map(gains, group)) and _saves_casts(group, kept, free):
+            kept |= dict.fromkeys(group, "that takes fewer casts")
+            pending += (free[other] for node in group for other in _neighbours(node) if other in free)
+    return kept
+
+
+def _ends(value: Value) -> list[Node | None]:
+    return [value.node, *value.consumers()]
+
+
+def _computed(node: Node) -> list[Value]:
+    return [value for value in reals(node) if value.tensor is None]
+
+
+def _neighbours(node: Node) -> list[Node]:
+    makers = [value.node for value in node if is_real(value) and value.node]
+    return makers + [reader for value in node.outputs if is_real(value) for reader in value.consumers()]
+
+
+def _islands(free: dict[Node, list[Node]]) -> list[list[Node]]:
+    islands, seen = [], set()
+    for start in free:
+        island = [] if start in seen else [start]
+        seen.add(start)
+        for node in island:
+            for other in (*_neighbours(node), *free[node]):
+                if other in free and other not in seen:
+                    seen.add(other)
+                    island.append(other)
+        islands += [island] if island else []
+    return islands
+
+
+def _saves_casts(group: list[Node], kept: Reasons, free: dict[Node, list[Node]]) -> bool:
+    """A value needs one cast unless its maker and all its readers have one type."""
+    change = 0
+    for value in {value for node in group for value in _computed(node)}:
+        halves = [(end, end in free and end not in kept) for end in _ends(value)]
+        change += len({half and end not in group for end, half in halves}) - len({half for _, half in halves})
+    return change < 0

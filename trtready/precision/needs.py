@@ -1,0 +1,207 @@
+"""Which nodes need float32, and why."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import ml_dtypes
+
+from trtready.graph import Model, Node, Value, dtypes, is_random, schemas
+from trtready.precision import PRODUCTS, follows, is_real, reals
+from trtready.precision.ranges import Ranges
+from trtready.target import Target
+from trtready.target.limit import names
+from trtready.target.types import MOVERS, QUANTISERS
+
+HEADROOM = 8
+"""How many times larger than measured a tensor may grow before it overflows."""
+
+COORDINATES = "it computes sizes, indices or coordinates"
+Reasons = dict[Node, str]
+
+_SUMS_OF_POWERS = names(
+    "GlobalLpPool LpNormalization LpPool MeanVarianceNormalization ReduceL2 ReduceLogSumExp ReduceProd ReduceSumSquare"
+)
+# These are repaired into float32 arithmetic that is exact, or that only works with all of its bits.
+_EXACT = names(
+    "BitCast ConvInteger DFT Det DynamicQuantizeLinear MatMulInteger MatMulIntegerToFloat DynamicQuantizeMatMul "
+    "QLinearConv QLinearMatMul STFT"
+)
+_BOXES = names("NonMaxSuppression RoiAlign MaxRoiPool")
+_COORDINATE_OPERANDS = {"Resize": (1, 2), "GridSample": (1,), "Range": (0, 1, 2), "OneHot": (0, 1), "DeformConv": (2,)}
+_LARGE_OFFSET = 16
+
+
+@dataclass(frozen=True)
+class Format:
+    """A half type. `limit` is the largest magnitude that leaves headroom, and `floor` the fill for masks."""
+
+    dtype: int
+    limit: float
+    least: float
+    floor: float
+
+    @classmethod
+    def of(cls, dtype: int) -> "Format":
+        facts = ml_dtypes.finfo(dtypes.to_numpy(dtype))
+        return cls(dtype, float(facts.max) / HEADROOM, float(facts.smallest_normal), -(2.0 ** (int(facts.maxexp) - 1)))
+
+
+def can_compute(node: Node, dtype: int, opset: int, target: Target) -> bool:
+    """Whether ONNX, up to that opset, and TensorRT both take the node with all its real operands in this type."""
+    found = schemas.signature(node.op, opset)
+    if found is None:
+        return False
+    variables = [found.input_variable(index) for index in range(len(node.inputs)) if follows(node, index)]
+    variables += [found.output_variable(index) for index, value in enumerate(node.outputs) if is_real(value)]
+    if any(dtype not in found.allowed.get(name, (dtype,)) for name in variables):
+        return False
+    probe = Node(
+        node.op, [value and _like(value, dtype, Value()) for value in node.inputs], node.attrs, len(node.outputs)
+    )
+    for old, new in zip(node.outputs, probe.outputs, strict=True):
+        _like(old, dtype, new)
+    return set(target.refusals(probe)) <= set(node.refusals or ())
+
+
+def _like(old: Value, dtype: int, new: Value) -> Value:
+    new.dtype, new.shape, new.tensor, new.items = dtype if is_real(old) else old.dtype, old.shape, old.tensor, old.items
+    new.node, new.from_data, new.depth, new.span = new.node or old.node, old.from_data, old.depth, old.span
+    return new
+
+
+def asked_for(nodes: Iterable[Node], pattern: str) -> list[Node]:
+    return [
+        n for n in nodes if any(pattern == text or fnmatchcase(text, pattern) for text in (n.name, n.op, *n.origin))
+    ]
+
+
+def by_structure(model: Model, nodes: Sequence[Node], ranges: Ranges, half: Format) -> Iterator[tuple[Node, str]]:
+    """What needs float32 whatever the inputs were. The first reason for a node counts."""
+    for node in nodes:
+        if node.subgraphs:
+            yield node, "what enters and leaves a branch or loop stays float32"
+        elif is_random(node):
+            yield node, "it draws random numbers" if "::" not in node.op else "its operator is not standard"
+        elif node.op in QUANTISERS or (node.op in PRODUCTS and any(_is_dequantised(value) for value in node)):
+            yield node, "it is quantised"
+        elif schemas.split(node.origin[1])[1] in _EXACT:
+            yield node, f"it is part of a {node.origin[1]}, which needs every bit"
+        elif node.op in _SUMS_OF_POWERS or _is_summed_square(node):
+            yield node, "it sums or multiplies powers, which overflow first"
+    counted = _counted(nodes)
+    yield from ((node, "it computes from sizes, positions or other whole numbers") for node in counted)
+    yield from ((node, COORDINATES) for node in coordinates(nodes))
+    yield from ((node, "it may compute box coordinates") for node in _placed_boxes(model, nodes, counted, ranges))
+    yield from ((node, "it relies on an epsilon that would vanish") for node in _guarded(nodes, ranges, half))
+
+
+def by_range(nodes: Sequence[Node], ranges: Ranges, half: Format, measured: bool) -> Iterator[tuple[Node, str]]:
+    for node in nodes:
+        for value in reals(node):
+            span = ranges.of(value)
+            what = "a constant" if value.tensor else "its result" if value.node is node else "an operand"
+            if span is None:
+                if measured:
+                    yield node, "the inputs never gave it anything to compute"
+            elif span.top > half.limit * (HEADROOM if value.tensor else 1):
+                yield node, f"{what} reaches {span.top:.3g}"
+            elif 0 < span.top < half.least * (1 if value.tensor else HEADROOM):
+                yield node, f"{what} stays below {span.top:.3g}"
+
+
+def _is_dequantised(value: Value) -> bool:
+    while node := value.made_by("Transpose", "Reshape"):
+        value = node[0]
+    return value.made_by("DequantizeLinear") is not None
+
+
+def _is_summed_square(node: Node) -> bool:
+    squares = node.op == "Pow" or (node.op == "Mul" and node[0] is node[1])
+    return squares and any(reader.op in ("ReduceMean", "ReduceSum") for reader in node.output.consumers())
+
+
+def _mixes(node: Node) -> bool:
+    """A product of a column and a row, as of positions and frequencies, mixes nothing."""
+    return node.op in PRODUCTS and not (node.op in ("MatMul", "Einsum") and (node[0].shape or (0,))[-1] == 1)
+
+
+def _counted(nodes: Sequence[Node]) -> dict[Node, None]:
+    """Nodes whose real operands all come from whole numbers. A lookup in a table of weights is not one."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        operands = [value for value in node if is_real(value)]
+        computed = [value for value in operands if value.tensor is None]
+        if computed:
+            counts = all(value.node in found for value in computed) and not _mixes(node)
+        else:
+            counts = not operands or not any(value.from_data for value in node)
+        if counts and (computed or node.op not in PRODUCTS):
+            found[node] = None
+    return found
+
+
+def coordinates(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Nodes that turn reals into sizes, indices or places, and all before them back to the last product."""
+    seeds: list[Value] = []
+    for node in nodes:
+        places = [value for index in _COORDINATE_OPERANDS.get(node.op, ()) if (value := node.optional(index))]
+        if node.origin[1] in _BOXES or (node.op == "Cast" and node.output.dtype in dtypes.INTEGERS):
+            places = list(node)
+        if places := [value for value in places if is_real(value) and value.tensor is None]:
+            seeds += places
+            if node.op != "Resize":
+                yield node
+    makers = (value.node for value in seeds)
+    yield from _reach(makers, lambda node: (value.node for value in node if is_real(value)), lambda n: not _mixes(n))
+
+
+def _placed_boxes(model: Model, nodes: Sequence[Node], counted: dict[Node, None], ranges: Ranges) -> Iterator[Node]:
+    """After the last product, a large offset or scale is an anchor, a stride or an image's size."""
+    products = (node for node in model.graph.walk() if _mixes(node) or node.subgraphs)
+    early = set(_reach(products, lambda node: (value.node for value in node)))
+    placing = (
+        node
+        for node in nodes
+        if node.op in ("Add", "Sub", "Mul")
+        and node not in early
+        and any(
+            (value.tensor or value.node in counted) and (span := ranges.of(value)) and span.top >= _LARGE_OFFSET
+            for value in filter(is_real, node)
+        )
+    )
+    return _reach(placing, _real_readers)
+
+
+def _guarded(nodes: Sequence[Node], ranges: Ranges, half: Format) -> Iterator[Node]:
+    """A node with a tiny constant, and those after it up to the division or logarithm that the constant protects."""
+    passing = MOVERS | names("Sqrt Pow Reciprocal")
+    guards = {
+        node: None
+        for node in nodes
+        if node.op in ("Add", "Max", "Clip", "Where")
+        and any(v.tensor and (span := ranges.of(v)) and 0 < span.top < half.least for v in filter(is_real, node))
+    }
+    return _reach(guards, lambda node: _real_readers(node) if node in guards or node.op in passing else (), _is_cheap)
+
+
+def _is_cheap(node: Node) -> bool:
+    return node.op not in PRODUCTS
+
+
+def _real_readers(node: Node) -> Iterator[Node]:
+    return (reader for value in node.outputs if is_real(value) for reader in value.consumers() if reader.outputs)
+
+
+def _reach(
+    start: Iterable[Node | None],
+    neighbours: Callable[[Node], Iterable[Node | None]],
+    admits: Callable[[Node], bool] = lambda _: True,
+) -> Iterator[Node]:
+    seen, pending = set(), list(start)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and admits(node):
+            seen.add(node)
+            yield node
+            pending += neighbours(node)
