@@ -17,7 +17,7 @@ def copy_node(node: Node, known: dict[Value, Value]) -> Node:
 def copy_graph(graph: Graph, known: dict[Value, Value]) -> Graph:
     inputs = [Value(value.name, value.dtype) for value in graph.inputs]
     for new, old in zip(inputs, graph.inputs, strict=True):
-        new.container = old.container
+        new.container, new.shape = old.container, (1,) if old.shape == (1,) else None
     known.update(zip(graph.inputs, inputs, strict=True))
     nodes = []
     for node in graph.nodes:

@@ -183,7 +183,13 @@ class _Writer:
         proto.output.extend([value.name for value in node.outputs])
         for name, content in node.attrs.items():
             if isinstance(content, Graph):
-                self.graph(content, proto.attribute.add(name=name, type=AttributeProto.GRAPH).g)
+                body = proto.attribute.add(name=name, type=AttributeProto.GRAPH).g
+                self.graph(content, body)
+                if node.op == "Loop" and not self.annotate:  # ONNX Runtime needs the ranks of these two.
+                    for info, value, dtype in zip(
+                        body.input, content.inputs, (dtypes.INT64, dtypes.BOOL), strict=False
+                    ):
+                        info.type.CopyFrom(_tensor_type(dtype, value.sizes or ()))
             elif isinstance(content, Tensor):
                 self.tensor(content, proto.attribute.add(name=name, type=AttributeProto.TENSOR).t)
             elif isinstance(content, tuple) and content and isinstance(content[0], Tensor):
