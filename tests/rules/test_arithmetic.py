@@ -48,8 +48,9 @@ def test_a_vector_multiplies_a_batch():
 
 def test_einsum_labels_become_lower_case():
     text = '(float[n,2,3] a, float[3,4] b) => (float y) {{ y = Einsum<equation="{}">(a, b) }}'
-    check("einsum_labels_in_capitals", text.format("...aA,Ab->b...a"))
-    assert_left_alone("einsum_labels_in_capitals", model(text.format("...ac,cb")))
+    check("unusual_einsum_labels", text.format("...aA,Ab->b...a"))
+    check("unusual_einsum_labels", text.format("...c,...cd->...d"), lambda a, b: a @ b)
+    assert_left_alone("unusual_einsum_labels", model(text.format("...ac,cb")))
 
 
 def test_an_einsum_of_integers_is_exact():

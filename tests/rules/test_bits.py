@@ -22,7 +22,8 @@ def test_logic_on_two_tensors(name):
 @pytest.mark.parametrize("pattern", [0x7FFFFFFF_7FFF0F35, -0x0FF1])
 def test_logic_with_a_mask(name, pattern):
     mask = np.array(pattern).astype(name)
-    text = f"({name}[n,9] a) => ({name} x, {name} y, {name} z) {{ x = BitwiseAnd(a, k) y = BitwiseOr(k, a) z = BitwiseXor(a, k) }}"
+    text = f"""({name}[n,9] a) => ({name} x, {name} y, {name} z) {{
+        x = BitwiseAnd(a, k) y = BitwiseOr(k, a) z = BitwiseXor(a, k) }}"""
     result = check("bitwise_logic", model(text, k=mask), lambda a: carried(a & mask, a | mask, a ^ mask))
     assert "Gather" not in result.ops
 
@@ -30,7 +31,8 @@ def test_logic_with_a_mask(name, pattern):
 @pytest.mark.parametrize("name", TYPES)
 def test_shifts(name):
     width = 8 * np.dtype(name).itemsize
-    text = f'({name}[n,6] a, {name}[6] b) => ({name} x, {name} y) {{ x = BitShift<direction="LEFT">(a, b) y = BitShift<direction="RIGHT">(a, b) }}'
+    text = f"""({name}[n,6] a, {name}[6] b) => ({name} x, {name} y) {{
+        x = BitShift<direction="LEFT">(a, b) y = BitShift<direction="RIGHT">(a, b) }}"""
     check("bit_shift", model(text, 28), lambda a, b: carried(a << b, a >> b), b=[0, 1, 5, width - 1, width, 100])
 
 
@@ -39,7 +41,8 @@ def test_floats_are_taken_apart_and_built(real, whole, codes):
     dtype = np.float32 if real == "float" else np.float16
     limits = np.finfo(dtype)
     numbers = np.array([0, -0.0, 1, -1.5, 0.1, 2047, limits.max, limits.tiny, limits.tiny / 4, np.inf, -np.inf], dtype)
-    text = f"({real}[11] a, {whole}[11] b) => ({whole} x, {real} y) {{ x = BitCast<to={codes[1]}>(a) y = BitCast<to={codes[0]}>(b) }}"
+    text = f"""({real}[11] a, {whole}[11] b) => ({whole} x, {real} y) {{
+        x = BitCast<to={codes[1]}>(a) y = BitCast<to={codes[0]}>(b) }}"""
     check(
         "bit_cast",
         model(text, 26),

@@ -12,9 +12,7 @@ QKV = "{0}[n,4,m,16] q, {0}[n,2,m,16] k, {0}[n,2,m,16] v"
     [
         (f"({QKV.format('float')}) => (float y) {{ y = Attention<is_causal=1>(q, k, v) }}", 23),
         (
-            f"({QKV.format('float')}, bool[m,m] b) => (float y, float pk, float pv) {{ y, pk, pv = Attention(q, k, v, b, k, v) }}".replace(
-                "b, k", ", k"
-            ),
+            f"({QKV.format('float')}) => (float y, float a, float b) {{ y, a, b = Attention(q, k, v, , k, v) }}",
             23,
         ),
         (f"({QKV.format('float16')}) => (float16 y) {{ y = Attention<left_window_size=2>(q, k, v) }}", 25),
@@ -70,8 +68,7 @@ def test_axes_from_an_input_block():
 
 
 def test_packed_weights_are_stored():
-    blocks = np.hstack([np.full((8192, 1), 0.5, "e").view(np.uint8), integers(0, 256, 8192, 16, dtype=np.uint8)])
-    text = '(float[n,512] x) => (float y) { w = DequantizePacked<format="gguf:q4_0", shape=[512,512], output_dtype=1>(p) y = MatMul(x, w) }'
-    blocks = np.tile(blocks, (2, 1))
-    proto = model(text.replace("[512,512]", "[512,1024]"), 29, p=blocks.ravel())
+    blocks = np.hstack([np.full((16384, 1), 0.5, "e").view(np.uint8), integers(0, 256, 16384, 16, dtype=np.uint8)])
+    node = 'DequantizePacked<format="gguf:q4_0", shape=[512,1024], output_dtype=1>(p)'
+    proto = model(f"(float[n,512] x) => (float y) {{ w = {node} y = MatMul(x, w) }}", 29, p=blocks.ravel())
     check("packed_constant", proto, lambda x: run_reference(proto, {"x": x}), atol=1e-3)

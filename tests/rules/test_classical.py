@@ -31,7 +31,8 @@ def test_feature_preparation(node):
 
 
 def test_numeric_labels():
-    node = "LabelEncoder<keys_int64s=[9, -4, 5000000000, 2, 7], values_floats=[1.0, 2.0, 3.0, 4.0, 5.0], default_float=-1.0>(x)"
+    pairs = "keys_int64s=[9, -4, 5000000000, 2, 7], values_floats=[1.0, 2.0, 3.0, 4.0, 5.0]"
+    node = f"LabelEncoder<{pairs}, default_float=-1.0>(x)"
     check("numeric_labels", classical(node, "int64[m] x"), x=[2, 3, 5000000000, -4, -9, 9, 7, 2**40])
 
 

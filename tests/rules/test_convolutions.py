@@ -5,7 +5,8 @@ from tests.support import assert_left_alone, model, normal, run_reference
 
 
 def test_a_template_of_dynamic_size_is_correlated():
-    text = "(float[2,4,m,9] x, float[6,2,n,n] w) => (float y) { y = Conv<group=2, pads=[1,0,0,1], strides=[2,1]>(x, w, b) }"
+    text = """(float[2,4,m,9] x, float[6,2,n,n] w) => (float y) {
+        y = Conv<group=2, pads=[1,0,0,1], strides=[2,1]>(x, w, b) }"""
     check("unusual_kernel", model(text, b=normal(6)))
 
 

@@ -7,6 +7,7 @@ from tests.support import assert_left_alone, build_faults, model, normal, prepar
 END = 2**63 - 1
 WEIGHTS = {"one": [1], "three": [3], "back": [-1], "end": [END], "w": normal(4), "v": normal(4) ** 2, "depth": 5}
 WEIGHTS |= {"crop": [0, -1, 0, 3], "grow": [0, 1, 0, 3], "pair": np.int32([2, 7]), "flags": np.float32([0, 1])}
+WEIGHTS |= {"mean": normal(4, seed=1), "var": normal(4, seed=2) ** 2}
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,12 @@ WEIGHTS |= {"crop": [0, -1, 0, 3], "grow": [0, 1, 0, 3], "pair": np.int32([2, 7]
             'y = Pad<mode="wrap">(x, crop)',
             'y = Pad<mode="wrap">(x, grow)',
         ),
+        (
+            "endless_step",
+            "(float[n,m] x) => (float y)",
+            "y = Slice(x, one, end, one, end)",
+            "y = Slice(x, one, end, one, three)",
+        ),
         ("dynamic_eye", "(float[n,m] x) => (float y)", "y = EyeLike<k=1>(x)", "r = ReduceSum(x) y = EyeLike(r)"),
         (
             "normalisation_statistics",
@@ -43,7 +50,7 @@ WEIGHTS |= {"crop": [0, -1, 0, 3], "grow": [0, 1, 0, 3], "pair": np.int32([2, 7]
         (
             "training_mode",
             "(float[n,4,m] x) => (float y)",
-            "y, a, b = BatchNormalization<training_mode=1>(x, w, v, w, v)",
+            "y, a, b = BatchNormalization<training_mode=1>(x, w, v, mean, var)",
             "y = BatchNormalization(x, w, v, w, v)",
         ),
     ],
@@ -75,7 +82,8 @@ def test_multinomial_follows_its_probabilities():
 
 
 def test_a_shuffle_of_nine_axes_is_done_in_steps():
-    text = "(float[n,384] x) => (float y) { a = Reshape(x, many) b = Transpose<perm=[0,2,8,4,6,1,3,5,7]>(a) y = Reshape(b, few) }"
+    text = """(float[n,384] x) => (float y) {
+        a = Reshape(x, many) b = Transpose<perm=[0,2,8,4,6,1,3,5,7]>(a) y = Reshape(b, few) }"""
     check("shuffle_of_many_axes", model(text, many=[-1, 2, 2, 3, 2, 2, 2, 2, 2], few=[0, 16, -1]))
     few = "(float[2,4] x) => (float y) { a = Reshape(x, many) b = Transpose(a) y = Reshape(b, few) }"
     assert_left_alone("shuffle_of_many_axes", model(few, many=[2, 2, 2], few=[8]))

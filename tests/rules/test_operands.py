@@ -87,3 +87,27 @@ def test_a_gemm_on_a_feature_map_flattens_it():
     proto = model("(float[n,3,2,2] x) => (float[n,5] y) { y = Gemm<transB=1>(x, w) }", 9, w=w)
     check("unflattened_gemm", proto, lambda x: x.reshape(-1, 12) @ w.T)
     assert_left_alone("unflattened_gemm", model("(float[1,3,12] x) => (float y) { y = Gemm<transB=1>(x, w) }", 29, w=w))
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("y, k = TopK(x, two)", lambda x: -np.sort(-x)[:, :2]),
+        ("y = Clip(x, lows)", lambda x: np.maximum(x, [0, -1, 1, 0])),
+        ("s = Concat<axis=0>(two, rest) y = Reshape(x, s)", lambda x: x.reshape(2, -1)),
+    ],
+)
+def test_misshapen_operands(body, expected):
+    proto = model(f"(float[n,4] x) => (float y) {{ {body} }}", two=2, rest=[-1], lows=np.float32([0, -1, 1, 0]))
+    check("misshapen_operand", proto, expected)
+
+
+def test_scalar_bounds_are_left_alone():
+    assert_left_alone("misshapen_operand", model("(float[4] x) => (float y) { y = Clip(x, a) }", a=np.float32(0)))
+
+
+def test_slopes_with_too_many_axes_move_to_the_channels():
+    slope = normal(1, 4, 1, 1)
+    proto = model("(float[n,4] x) => (float y) { y = PRelu(x, s) }", s=slope)
+    check("channel_slope", proto, lambda x: np.where(x < 0, x * slope.ravel(), x))
+    assert_left_alone("channel_slope", model("(float[2,4,4,4] x) => (float y) { y = PRelu(x, s) }", s=slope))

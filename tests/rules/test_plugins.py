@@ -38,7 +38,7 @@ def graph(node):
         ),
         (
             "plugin_deformable_convolution",
-            "mmdeploy.MMCVModulatedDeformConv2d<stride=[1,1], padding=[0,0], groups=1, deform_groups=1>(x, offsets, mask, w, b)",
+            "mmdeploy.MMCVModulatedDeformConv2d<stride=[1,1], padding=[0,0], deform_groups=1>(x, offsets, mask, w, b)",
             "DeformConv(x, w, offsets, b, mask)",
         ),
         ("plugin_deformable_convolution", "mmcv.MMCVDeformConv2d(x, offsets, w)", "DeformConv(x, w, offsets)"),

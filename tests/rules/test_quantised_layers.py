@@ -33,7 +33,7 @@ def test_quantised_operators(node):
         "y = com.microsoft.DynamicQuantizeMatMul(x, w, ws, wz, b)",
         "q, qs, qz = DynamicQuantizeLinear(x) y = com.microsoft.MatMulIntegerToFloat(q, w, qs, ws, qz, wz, b)",
         "q = QuantizeLinear(x, s, z) y = com.microsoft.QGemm<alpha=0.5>(q, s, z, w, ws, wz, c)",
-        "q = QuantizeLinear(x, s, z) r = com.microsoft.QGemm(q, s, z, w, ws, wz, c, t, u) y = DequantizeLinear(r, t, u)",
+        "q = QuantizeLinear(x, s, z) r = com.microsoft.QGemm(q, s, z, w, ws, wz, c, t, u) y = DequantizeLinear(r,t,u)",
     ],
 )
 def test_quantised_products(body):
@@ -45,14 +45,16 @@ def test_quantised_products(body):
 
 
 def test_a_quantised_lstm():
-    text = "(float[m,2,3] x) => (float y) { y = com.microsoft.DynamicQuantizeLSTM<hidden_size=4>(x, w, r, , , , , , s, z, s, z) }"
+    text = """(float[m,2,3] x) => (float y) {
+        y = com.microsoft.DynamicQuantizeLSTM<hidden_size=4>(x, w, r, , , , , , s, z, s, z) }"""
     weights = {name: integers(0, 256, 1, rows, 16, dtype=np.uint8) for name, rows in (("w", 3), ("r", 4))}
     check("quantised_lstm", model(text, 21, MICROSOFT, s=np.float32([0.004]), z=np.uint8([128]), **weights), atol=0.02)
 
 
 @pytest.mark.parametrize(("bits", "zeros"), [(4, ""), (4, ", z"), (8, ", z")])
 def test_packed_weights(bits, zeros):
-    text = f"(float[n,2,80] x) => (float y) {{ y = com.microsoft.MatMulNBits<K=80, N=6, bits={bits}, block_size=32>(x, w, s{zeros}) }}"
+    text = f"""(float[n,2,80] x) => (float y) {{
+        y = com.microsoft.MatMulNBits<K=80, N=6, bits={bits}, block_size=32>(x, w, s{zeros}) }}"""
     packed, z = (integers(0, 256, *shape, dtype=np.uint8) for shape in ((6, 3, 4 * bits), (6, -(-3 * bits // 8))))
     result = check("packed_weights", model(text, 21, MICROSOFT, w=packed, z=z, s=normal(6, 3) / 20), atol=1e-3)
     assert "DequantizeLinear" in result.ops

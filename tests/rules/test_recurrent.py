@@ -11,7 +11,8 @@ def layer(name, attributes, extra=""):
     count, rows = 2 if "bidirectional" in attributes else 1, 4 * GATES[name]
     weights = {"w": normal(count, rows, 3), "r": normal(count, rows, 4) / 2, "b": normal(count, 2 * rows)}
     weights |= {"lengths": np.int32([3, 7]), "p": normal(count, 12), "h": normal(count, 2, 4)}
-    text = f"(float[m,2,3] x) => (float y, float last) {{ y, last = {name}<hidden_size=4, {attributes}>(x, w, r, b{extra}) }}"
+    text = f"""(float[m,2,3] x) => (float y, float last) {{
+        y, last = {name}<hidden_size=4, {attributes}>(x, w, r, b{extra}) }}"""
     return model(text, **weights)
 
 

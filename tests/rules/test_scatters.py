@@ -18,13 +18,15 @@ def test_rows_are_combined(reduction):
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_elements_are_combined(axis):
-    text = f'(int32[3,4,3] x, int64[2,3,3] k, int32[2,3,3] u) => (int32 y) {{ y = ScatterElements<axis={axis}, reduction="max">(x, k, u) }}'
+    text = f"""(int32[3,4,3] x, int64[2,3,3] k, int32[2,3,3] u) => (int32 y) {{
+        y = ScatterElements<axis={axis}, reduction="max">(x, k, u) }}"""
     check("reducing_scatter", text, k=integers(-3, 3, 2, 3, 3))
     assert_left_alone("reducing_scatter", model(text), target="tensorrt")
 
 
 def test_a_scatter_of_real_size_stays_linear():
-    text = '(float[50000,8] x, int64[200000,1] k, float[200000,8] u) => (float y) { y = ScatterND<reduction="add">(x, k, u) }'
+    text = """(float[50000,8] x, int64[200000,1] k, float[200000,8] u) => (float y) {
+        y = ScatterND<reduction="add">(x, k, u) }"""
     x, k, u = normal(50000, 8), integers(0, 500, 200000, 1) ** 2 % 50000, normal(200000, 8)
     (got,) = prepared(model(text)).run({"x": x, "k": k, "u": u})
     np.add.at(x, k[:, 0], u)

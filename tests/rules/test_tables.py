@@ -12,7 +12,6 @@ CALLS = {
     "Einsum": 'Einsum<equation="abij,abjk->abik">(x, x)',
     "Gemm": "Gemm(m, m)",
     "GridSample": "GridSample(x, grid)",
-    "InstanceNormalization": "InstanceNormalization(x, v, v)",
     "LpPool": "LpPool<kernel_shape=[2,2]>(x)",
     "MatMul": "MatMul(x, x)",
     "MaxPool": "MaxPool<kernel_shape=[2,2]>(x)",
@@ -26,7 +25,7 @@ CALLS = {
 @pytest.mark.parametrize(("dtype", "op"), [(dtype, op) for dtype, ops in REFUSED.items() for op in sorted(ops)])
 def test_each_refused_type_is_refused(dtype, op):
     def parses(name):
-        inputs = f"{name}[4,4,4,4] x, {name}[4,4] m, {name}[4] v, {name} s, float[4,2,2,2] grid"
+        inputs = f"{name}[4,4,4,4] x, {name}[4,4] m, {name} s, float[4,2,2,2] grid"
         proto = model(f"({inputs}) => ({name} y) {{ y = {CALLS.get(op, op + '(x)')} }}", 22, sizes=[4, 4, 8, 8])
         return not builder().parse(write(proto)).faults
 

@@ -4,6 +4,7 @@ from trtready.graph import Node, dims, dtypes
 from trtready.target.limit import limit
 
 MOST_TOP_K = 3840
+LONGEST_STEP = 2**31 - 1
 _REWRITE = "Write the node in other operators, in the export or with --surgery edit.py."
 
 
@@ -79,10 +80,12 @@ def vector_times_batch(node: Node) -> bool:
     return node[0].rank == 1 and node[1].rank > 2
 
 
-@limit("Einsum", hint="Use lower-case labels.")
+@limit("Einsum", hint="Give every axis a lower-case label.")
 def einsum_labels(node: Node) -> bool:
-    """TensorRT takes only lower-case labels in an Einsum."""
-    return any(map(str.isupper, node.attrs["equation"]))
+    """TensorRT takes only lower-case labels in an Einsum, and ellipses that all stand for as many axes."""
+    equation = node.attrs["equation"].replace(" ", "")
+    terms = zip(equation.partition("->")[0].split(","), node, strict=True)
+    return equation != equation.lower() or len({x.rank - len(term) for term, x in terms if "..." in term}) > 1
 
 
 @limit("Mod", hint=_REWRITE, types=dtypes.FLOATS)
@@ -104,6 +107,13 @@ def slice_without_axes(node: Node) -> bool:
     return node.optional(3) is None and node[1].dims[0] != node[0].rank
 
 
+@limit("Slice", hint="Use a step below 2^31.")
+def endless_step(node: Node) -> bool:
+    """TensorRT cannot compute the size of a Slice whose step is near the ends of int64."""
+    steps = node.optional(4)
+    return steps is not None and any(abs(step) > LONGEST_STEP for step in steps.ints or ())
+
+
 @limit("Pad", hint="Slice first, and then pad.", silent=True)
 def cropping_pad(node: Node) -> bool:
     """TensorRT wraps or reflects around the whole tensor, though a negative pad has cropped it."""
@@ -122,10 +132,10 @@ def one_hot_types(node: Node) -> bool:
     return not (node[0].dtype == node[1].dtype == dtypes.INT64 and node[2].dtype in (dtypes.FLOAT, dtypes.INT64))
 
 
-@limit("GatherND ScatterND", hint="Cast the indices to int64.", types=[dtypes.INT32])
+@limit("GatherND Pad ScatterND", hint="Cast the indices to int64.", types=[dtypes.INT32])
 def int32_coordinates(node: Node) -> bool:
     """ONNX Runtime takes only int64 indices here."""
-    return node[1].dtype == dtypes.INT32
+    return node[3 if node.op == "Pad" else 1].dtype == dtypes.INT32
 
 
 @limit("ScatterND ScatterElements", hint=_REWRITE)
@@ -171,7 +181,7 @@ def batch_first(node: Node) -> bool:
 
 @limit("RNN GRU LSTM", hint=_REWRITE, silent=True)
 def unusual_cell(node: Node) -> bool:
-    """TensorRT refuses or misreads coupled gates, a clipped LSTM, Softplus, and activations that differ by direction."""
+    """TensorRT refuses or misreads coupled gates, a clipped LSTM, Softplus, or activations that vary by direction."""
     attrs = node.attrs
     used = [name.lower() for name in attrs.get("activations", ())]
     uneven = attrs.get("direction") == "bidirectional" and used[: len(used) // 2] != used[len(used) // 2 :]

@@ -32,9 +32,15 @@ def no_importer(node: Node) -> bool:
     return True
 
 
-@limit("RMSNormalization RotaryEmbedding Swish", only="tensorrt", hint=_OUTSIDE)
+@limit("RMSNormalization RotaryEmbedding", only="tensorrt", hint=_OUTSIDE)
 def recent_importer(node: Node) -> bool:
     """Not every supported release of TensorRT has this operator."""
+    return True
+
+
+@limit("Swish", hint="Write it as a Mul and a Sigmoid.")
+def no_kernel(node: Node) -> bool:
+    """ONNX Runtime has no kernel for this operator, and inlines it in only one opset."""
     return True
 
 
@@ -46,7 +52,7 @@ def missing_plugin(node: Node) -> bool:
 
 @limit(ANY, only="rtx", hint="Load a library that has it with --plugin, or replace it with --surgery edit.py.")
 def unknown_operator(node: Node) -> bool:
-    """This is no standard ONNX operator, and TensorRT for RTX has no plugin for it."""
+    """TensorRT for RTX has neither this operator nor a plugin for it."""
     return _is_foreign(node.op)
 
 

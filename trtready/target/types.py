@@ -16,9 +16,7 @@ MOVERS = names(
 
 _FLOATS_ONLY = names("Einsum Erf Gemm GridSample MatMul MaxPool PRelu ReduceL2 ReduceLogSum Resize")
 _NO_HALF = names("Celu MeanVarianceNormalization Range")
-_NO_BFLOAT16 = names(
-    "GlobalLpPool HardSwish InstanceNormalization LpNormalization LpPool Mish RandomNormalLike RandomUniformLike Shrink"
-)
+_NO_BFLOAT16 = names("GlobalLpPool HardSwish LpNormalization LpPool Mish RandomNormalLike RandomUniformLike Shrink")
 REFUSED = {
     dtypes.BOOL: names("DepthToSpace GridSample ReduceMax ReduceMin Resize SpaceToDepth"),
     dtypes.INT32: _FLOATS_ONLY | {"Relu"},

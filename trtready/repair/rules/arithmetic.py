@@ -87,8 +87,8 @@ def vector_times_batch(node: Node, op: Builder) -> Value:
 
 
 @rule(layers.einsum_labels, kind="exact", general=True)
-def einsum_labels_in_capitals(node: Node, op: Builder) -> list[Value] | None:
-    """An Einsum has upper-case labels, which TensorRT refuses. Every axis gets a lower-case label of its own."""
+def unusual_einsum_labels(node: Node, op: Builder) -> list[Value] | None:
+    """An Einsum has capitals or uneven ellipses, which TensorRT refuses. Every axis gets a lower-case label."""
     operands, result = einsum_labels(node.attrs["equation"], [value.rank for value in node])
     used = dict.fromkeys(label for labels in operands for label in labels)
     if len(used) > len(string.ascii_lowercase):

@@ -9,6 +9,7 @@ from trtready.target.parse_check import misread_by_parser
 
 @rule(
     operators.no_importer,
+    operators.no_kernel,
     operators.recent_importer,
     layers.unfused_attention,
     layers.ignored_attribute,

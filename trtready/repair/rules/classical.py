@@ -23,7 +23,7 @@ def map_output(model: Model, op: Builder) -> None:
 
 @rule(classical(_PREPARING), kind="rounding", phase=Phase.MEND)
 def feature_preparation(node: Node, op: Builder) -> Value | None:
-    """A scaler, normaliser, imputer, binariser, one-hot encoder or choice of columns is written in standard operators."""
+    """A scaler, normaliser, imputer, binariser, one-hot encoder or choice of columns becomes standard operators."""
     x, attrs = node[0], node.attrs
     if x.dtype == dtypes.STRING:
         return None
@@ -124,7 +124,7 @@ def support_vector_regressor(node: Node, op: Builder) -> Value:
 
 @rule("TfIdfVectorizer", kind="rounding")
 def n_gram_counts(node: Node, op: Builder) -> Value | None:
-    """TensorRT lacks TfIdfVectorizer. N-grams of token ids are looked up one token at a time, and their hits counted."""
+    """TensorRT lacks TfIdfVectorizer. N-grams of token ids are looked up token by token, and their hits counted."""
     attrs = node.attrs
     if "pool_int64s" not in attrs:
         return None

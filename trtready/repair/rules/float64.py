@@ -29,26 +29,48 @@ class _Scaled(NamedTuple):
     divisor: float
 
 
-@rule(" ".join(_ON_INTEGERS | {"Cast", "Floor"}), kind="rounding", phase=Phase.PATTERN)
+@rule(" ".join(_ON_INTEGERS | {"Cast", "Cos", "Floor", "Sin"}), kind="rounding", phase=Phase.PATTERN)
 def integers_in_float64(node: Node, op: Builder) -> Value | list[Value] | None:
     """Large integers, such as timestamps, are cast to float64 and then subtracted, compared or divided.
 
-    In float32 the difference of two close values would vanish. So sums, differences, remainders, comparisons and
-    whole quotients are taken in int64, where they are exact, and only the result becomes a float.
+    In float32 the difference of two close values would vanish. So sums, differences, remainders, comparisons, whole
+    quotients and whole turns of a sine are taken in int64, where they are exact, and only the result becomes a float.
     """
     doubles = [value for value in node if value.dtype == dtypes.DOUBLE]
-    found = [_scaled(value) for value in doubles if value.tensor is None]
-    terms = [term for term in found if term is not None]
-    if not terms or len(terms) < len(found) or len({term.divisor for term in terms}) > 1:
+    if not doubles:
         return None
-    divisor = terms[0].divisor
-    if node.op in ("Cast", "Floor"):
-        if divisor <= 1 or divisor % 1 or node.output.dtype not in dtypes.INTEGERS | {dtypes.DOUBLE}:
+    if node.op == "Sub" and (mean := node[1].made_by("ReduceMean")) and _scaled(node[0]) and _scaled(mean[0]):
+        return _about_the_least(op, node[0], mean)
+    terms = {value: term for value in doubles if (term := _scaled(value))}
+    if not terms or any(value.tensor is None and value not in terms for value in doubles):
+        return None
+    if node.op in _ON_INTEGERS:
+        return _on_integers(node, op, terms)
+    whole, divisor = terms[node[0]]
+    if node.op in ("Cos", "Sin"):
+        period = _snapped(2 * np.pi * divisor)
+        if period % 1 or whole.made_by("Mod"):
             return None
-        whole = op.cast(terms[0].whole, dtypes.INT64)
-        quotient = op.Div(whole, int(divisor)) if node.op == "Cast" else floor_divide(op, whole, int(divisor))
-        return op.cast(quotient, node.output.dtype)
-    constants = {value: value.const * divisor for value in doubles if value.const is not None}
+        return op.redo(node, [op.Div(op.cast(op.Mod(op.cast(whole, dtypes.INT64), period), dtypes.DOUBLE), divisor)])
+    if divisor <= 1 or divisor % 1 or node.output.dtype not in dtypes.INTEGERS | {dtypes.DOUBLE}:
+        return None
+    whole = op.cast(whole, dtypes.INT64)
+    return op.cast(op.Div(whole, divisor) if node.op == "Cast" else floor_divide(op, whole, divisor), node.output.dtype)
+
+
+def _about_the_least(op: Builder, x: Value, mean: Node) -> Value:
+    """A mean is no integer, but the mean distance from the least element is small."""
+    least = op.ReduceMin(*mean.inputs, **(mean.attrs | {"keepdims": 1}))
+    rest = op.ReduceMean(op.Sub(mean[0], least), mean.optional(1), **mean.attrs)
+    return op.Sub(op.Sub(x, op.ReduceMin(*mean.inputs, **mean.attrs)), rest)
+
+
+def _on_integers(node: Node, op: Builder, terms: dict[Value, _Scaled]) -> list[Value] | None:
+    divisor = max(term.divisor for term in terms.values())
+    factors = {value: _snapped(divisor / term.divisor) for value, term in terms.items()}
+    if any(factor % 1 or (factor > 1 and node.op not in _COMPARING | {"Sub"}) for factor in factors.values()):
+        return None
+    constants = {v: v.const * divisor for v in node if v.dtype == dtypes.DOUBLE and v.const is not None}
     if not all((np.abs(numbers) < _LARGEST).all() for numbers in constants.values()):
         return None
     fractions = {value: (numbers - np.rint(numbers)) / divisor for value, numbers in constants.items()}
@@ -57,34 +79,33 @@ def integers_in_float64(node: Node, op: Builder) -> Value | list[Value] | None:
         return None
 
     def lift(value: Value) -> Value:
-        term = _scaled(value)
-        return op.cast(term.whole, dtypes.INT64) if term else op.constant(np.rint(constants[value]), dtypes.INT64)
+        if value in terms:
+            return op.Mul(op.cast(terms[value].whole, dtypes.INT64), int(factors[value]))
+        return op.constant(np.rint(constants[value]), dtypes.INT64)
 
-    def lower(value: Value, dtype: int) -> Value:
-        return op.Div(op.cast(value, dtype), op.constant(divisor, dtype))
-
-    results = retyped(op, node, {dtypes.DOUBLE: dtypes.INT64}, lift, lower)
+    results = retyped(op, node, {dtypes.DOUBLE: dtypes.INT64}, lift, lambda v, to: op.Div(op.cast(v, to), divisor))
     for value in inexact:
-        results = [
-            op.Add(results[0], np.asarray(fractions[value] * (-1 if node.op == "Sub" and value is node[1] else 1)))
-        ]
+        sign = -1 if node.op == "Sub" and value is node[1] else 1
+        results = [op.Add(results[0], np.asarray(fractions[value] * sign))]
     return results
 
 
-def _scaled(x: Value) -> _Scaled | None:
+def _scaled(x: Value, steps: int = _DEEPEST) -> _Scaled | None:
     if node := x.made_by("Cast"):
         return _Scaled(node[0], 1.0) if node[0].dtype in _WIDE_INTEGERS and node[0].from_data else None
     node = x.made_by("Mul", "Div")
-    if node is None:
+    if node is None or not steps:
         return None
     other, factor = (node[1], node[0].const) if node.op == "Mul" and node[0].tensor else (node[0], node[1].const)
-    if factor is None or factor.size != 1 or other.shape != x.shape or not 0 < factor.item() < _LARGEST:
+    if factor is None or factor.size != 1 or other.shape != x.shape or not 1 / _LARGEST < factor.item() < _LARGEST:
         return None
-    inner = _scaled(other) if other.made_by("Cast") else None
-    divisor = factor.item() if node.op == "Div" else 1 / factor.item()
-    return inner and _Scaled(
-        inner.whole, float(round(divisor)) if abs(divisor - round(divisor)) < 1e-15 * divisor else divisor
-    )
+    inner = _scaled(other, steps - 1)
+    return inner and _Scaled(inner.whole, _snapped(inner.divisor * factor.item() ** (1 if node.op == "Div" else -1)))
+
+
+def _snapped(number: float) -> float:
+    """The whole number that this is but for rounding, as the inverse of 0.001 is."""
+    return float(round(number)) if abs(number - round(number)) < 1e-15 * number else number
 
 
 @model_rule(kind="narrowing", phase=Phase.TYPES)

@@ -30,7 +30,7 @@ def fused_gelu(node: Node, op: Builder) -> Value:
     phase=Phase.MEND,
 )
 def fused_normalisation(node: Node, op: Builder) -> list[Value | None]:
-    """ONNX Runtime's normalisations, with or without a skip connection, become LayerNormalization or RMSNormalization."""
+    """ONNX Runtime's skip and simplified normalisations become LayerNormalization or RMSNormalization."""
     x, attrs = node[0], node.attrs
     if "Skip" not in node.op:
         scale = op.cast(node[1], x.dtype)
@@ -45,7 +45,7 @@ def fused_normalisation(node: Node, op: Builder) -> list[Value | None]:
 
 @rule(microsoft("EmbedLayerNormalization"), kind="rounding", phase=Phase.MEND)
 def fused_embedding(node: Node, op: Builder) -> list[Value]:
-    """ONNX Runtime's EmbedLayerNormalization becomes lookups and a LayerNormalization, and a count of unmasked tokens."""
+    """ONNX Runtime's EmbedLayerNormalization becomes lookups, a LayerNormalization and a count of tokens."""
     ids, (_, segments, _, _, segment_table, _, _, mask, positions) = node[0], operands(node, 9)
     total = op.Add(op.Gather(node[2], ids), op.Gather(node[3], positions or op.arange(size(op, ids, 1))))
     if segments and segment_table:

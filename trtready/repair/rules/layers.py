@@ -4,7 +4,7 @@ import math
 
 from trtready.graph import Node, Value, dtypes, is_random
 from trtready.repair.builder import Builder
-from trtready.repair.formulas import END, known, operands, part, single, size, trailing
+from trtready.repair.formulas import END, clamped, known, operands, part, single, size, trailing
 from trtready.repair.rule import Phase, rule
 from trtready.target import layers, operators
 from trtready.target.boundary import MOST_RANK
@@ -29,6 +29,12 @@ def slice_without_axes(node: Node, op: Builder) -> Value | None:
     """A Slice names no axes and has fewer starts than its input has axes, which TensorRT refuses. It gets them."""
     count = node[1].sizes
     return op.Slice(node[0], node[1], node[2], range(count[0]), node.optional(4)) if count else None
+
+
+@rule(layers.endless_step, kind="exact")
+def endless_step(node: Node, op: Builder) -> list[Value]:
+    """A Slice has a step so long that TensorRT overflows. A step that passes any tensor's end does the same."""
+    return op.redo(node, [*node.inputs[:4], clamped(op, node[4], -layers.LONGEST_STEP, layers.LONGEST_STEP)])
 
 
 @rule("Slice", kind="interpretation", phase=Phase.MEND)
@@ -75,7 +81,7 @@ def one_hot_types(node: Node, op: Builder) -> Value:
 
 @rule(layers.normalisation_statistics, kind="rounding")
 def normalisation_statistics(node: Node, op: Builder) -> list[Value]:
-    """The mean or deviation of a LayerNormalization is read, which TensorRT does not give. They are computed beside it."""
+    """The mean or deviation of a LayerNormalization is read, which TensorRT lacks. Both are computed beside it."""
     x = op.cast(node[0], node.attrs.get("stash_type", dtypes.FLOAT))
     mean, variance = _moments(op, x, list(range(node.attrs.get("axis", -1) % x.rank, x.rank)))
     inverse = op.Reciprocal(op.Sqrt(op.Add(variance, node.attrs.get("epsilon", 1e-5))))

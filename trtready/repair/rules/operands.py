@@ -9,6 +9,7 @@ from trtready.graph.load import claim_of
 from trtready.repair.builder import Builder
 from trtready.repair.rule import Phase, model_rule, rule
 from trtready.target.limit import ANY, names
+from trtready.target.operators import REDUCTIONS
 
 _PLAIN = dtypes.INTEGERS | dtypes.FLOATS | {dtypes.BOOL}
 _INDICES = frozenset({dtypes.INT32, dtypes.INT64})
@@ -17,6 +18,7 @@ _LOGIC |= {"Add": "Or", "Max": "Or", "Min": "And", "Mul": "And"}
 _SELECTING = names("Abs Clip GlobalMaxPool MaxPool Neg PRelu ReduceMax ReduceMin Relu Sign TopK")
 _CHANNELS_FIRST = ("BatchNormalization", "Conv", "ConvTranspose", "InstanceNormalization")
 _KEEPS_LAYOUT = ("Add", "AveragePool", "Concat", "MaxPool", "Mul", "Sub", "Sum")
+_VECTORS = names(REDUCTIONS + " Reshape Slice Squeeze Tile TopK")
 _LAST_MXNET_OPSET = 12
 
 
@@ -134,20 +136,45 @@ def channel_slope(node: Node, op: Builder) -> Value | None:
     then move only behind a channels-first layer, in a model that is from MXNet or has opset 12 or older.
     """
     x, slope = node
-    if slope.rank != 1 or x.rank < 3 or slope.dims[0] == 1 or slope.dims[0] != x.dims[1]:
+    if x.rank < 2 or [dim for dim in slope.dims if dim != 1] != [x.dims[1]]:
+        return None
+    moved = [x.dims[1], *[1] * (x.rank - 2)]
+    if slope.rank <= x.rank and list(slope.dims[1 - x.rank :]) == moved:
         return None
     model = op.model
     from_mxnet = "mxnet" in f"{model.header.producer_name} {model.graph.name}".lower()
-    if x.dims[-1] == x.dims[1] and not (
-        _is_channels_first(x) and (from_mxnet or model.opsets[""] <= _LAST_MXNET_OPSET)
+    runs = slope.rank <= x.rank and all(a in (1, b) for a, b in zip(slope.dims[::-1], x.dims[::-1], strict=False))
+    if runs and not (
+        slope.rank == 1 and _is_channels_first(x) and (from_mxnet or model.opsets[""] <= _LAST_MXNET_OPSET)
     ):
         return None
-    return op.PRelu(x, op.Unsqueeze(slope, range(1, x.rank - 1)))
+    return op.PRelu(x, op.Reshape(slope, [-1, *[1] * (x.rank - 2)]))
 
 
 def _is_channels_first(x: Value, steps: int = 3) -> bool:
     node = x.made_by(*_KEEPS_LAYOUT) if steps else None
     return bool(x.made_by(*_CHANNELS_FIRST)) or any(_is_channels_first(value, steps - 1) for value in node or ())
+
+
+@rule("Clip Concat " + " ".join(_VECTORS), kind="interpretation", phase=Phase.MEND)
+def misshapen_operand(node: Node, op: Builder) -> Value | list[Value] | None:
+    """A scalar stands where ONNX wants a vector, as for a TopK's count, or a Clip has a bound for each element.
+
+    The scalar becomes a vector of one element, and the Clip a Max and a Min.
+    """
+    if node.op == "Clip":
+        x, low, high = node[0], node.optional(1), node.optional(2)
+        if all(bound is None or bound.shape in (None, (), (1,)) for bound in (low, high)):
+            return None
+        x = op.Max(x, low) if low else x
+        return op.Min(x, high) if high else x
+    inputs, places = list(node.inputs), range(node.op != "Concat", len(node.inputs))
+    scalars = [place for place in places if (value := inputs[place]) and value.shape == ()]
+    if not scalars or (node.op == "Concat" and any(value.rank > 1 for value in node)):
+        return None
+    for place in scalars:
+        inputs[place] = op.Reshape(node[place], [1])
+    return op.redo(node, inputs)
 
 
 @rule("Squeeze", kind="interpretation", phase=Phase.MEND)

@@ -65,7 +65,7 @@ def odd_norm(node: Node, op: Builder) -> Value:
 
 @rule(windows.unusual_lrn, kind="rounding", general=True)
 def unusual_lrn(node: Node, op: Builder) -> Value:
-    """An LRN has an even or large size, or not four axes, which TensorRT refuses or misreads. The formula replaces it."""
+    """An LRN has an even or large size, or not four axes, which TensorRT gets wrong. The formula replaces it."""
     x, attrs, width = single(op, node[0]), node.attrs, node.attrs["size"]
     positions = op.Add(trailing(op, op.arange(size(op, x, 1)), 1), range(-((width - 1) // 2), width // 2 + 1))
     squares = op.ReduceSum(taps(op, op.Mul(x, x), 1, positions, 0), [2], keepdims=0)

@@ -11,14 +11,14 @@ from trtready.repair.formulas.quantised import centred, note_emulation, quantise
 from trtready.repair.rule import Decline, Phase, rule
 
 _BETWEEN = (
-    "QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearReduceMean "
-    "QLinearSigmoid QLinearSoftmax QLinearWhere"
+    "QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul "
+    "QLinearReduceMean QLinearSigmoid QLinearSoftmax QLinearWhere"
 )
 
 
 @rule(microsoft(_BETWEEN + " QuantizeLinear DequantizeLinear"), kind="rounding", phase=Phase.MEND)
 def quantised_operator(node: Node, op: Builder) -> Value | list[Value]:
-    """One of ONNX Runtime's QLinear operators becomes the float operator between DequantizeLinear and QuantizeLinear."""
+    """A QLinear operator of ONNX Runtime becomes the float operator between DequantizeLinear and QuantizeLinear."""
     name, attrs, inputs = schemas.split(node.op)[1].removeprefix("QLinear"), dict(node.attrs), list(node.inputs)
     if name.endswith("uantizeLinear"):
         return op.multi(name, 1, *inputs, **attrs)
@@ -97,7 +97,7 @@ def _offsets(op: Builder, zeros: Value, scales: Array, bits: int) -> Array:
 
 @rule(microsoft("MatMulNBits"), kind="rounding", phase=Phase.MEND)
 def packed_weights(node: Node, op: Builder) -> Value:
-    """ONNX Runtime's MatMulNBits becomes a MatMul on weights that TensorRT dequantises in blocks, still 4 or 8 bits wide."""
+    """ONNX Runtime's MatMulNBits becomes a MatMul on 4-bit or 8-bit weights that TensorRT dequantises in blocks."""
     x, attrs, (_, _, _, zeros, groups, bias) = node[0], node.attrs, operands(node, 6)
     bits, block, depth, width = attrs.get("bits", 4), attrs["block_size"], attrs["K"], attrs["N"]
     if groups is not None or attrs.get("weight_prepacked") or bits not in (2, 4, 8) or node[1].tensor is None:
@@ -109,7 +109,8 @@ def packed_weights(node: Node, op: Builder) -> Value:
     def turned(packed: Array) -> Array:
         """TensorRT takes only positive scales, and q times a negative one is (1 + ~q) times its size."""
         numbers = _unpacked(packed.reshape(width, blocks, -1), bits)
-        return (np.where(scales[..., None] < 0, ~numbers, numbers) * (scales[..., None] != 0)).reshape(width, -1).T
+        numbers = np.where(scales[..., None] < 0, ~numbers, numbers) * (scales[..., None] != 0)
+        return numbers.reshape(width, -1).T
 
     steps = op.constant(np.where(scales == 0, 1, np.abs(scales)).T, node[2].dtype)
     x = op.Pad(x, [0, blocks * block - depth], None, [-1])

@@ -76,8 +76,9 @@ def _partition(op: Builder, last: Value, places: Value) -> Value:
 
 @rule(layers.int32_coordinates, kind="exact")
 def int32_coordinates(node: Node, op: Builder) -> list[Value]:
-    """GatherND or ScatterND has int32 indices, which only the newest opset allows. They are cast to int64."""
-    return op.redo(node, [node[0], op.cast(node[1], dtypes.INT64), *node.inputs[2:]])
+    """GatherND or ScatterND has int32 indices, or Pad int32 axes, which ONNX Runtime refuses. They become int64."""
+    place = 3 if node.op == "Pad" else 1
+    return op.redo(node, [*node.inputs[:place], op.cast(node[place], dtypes.INT64), *node.inputs[place + 1 :]])
 
 
 @rule(layers.cache_update, kind="exact")

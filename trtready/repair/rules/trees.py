@@ -35,7 +35,7 @@ class _Forest(NamedTuple):
 
 @rule(classical("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor"), kind="rounding", phase=Phase.MEND)
 def tree_ensemble(node: Node, op: Builder) -> Value | list[Value]:
-    """A random forest or boosted trees, which TensorRT lacks, become one table lookup for each level, up to 256 deep."""
+    """Forests and boosted trees, which TensorRT lacks, become one table lookup for each level, up to 256 deep."""
     attrs = node.attrs
     x = features(op, node[0], dtypes.DOUBLE if node[0].dtype == dtypes.DOUBLE else dtypes.FLOAT)
     if "tree_roots" in attrs:
@@ -73,7 +73,7 @@ def _listed_forest(node: Node, prefix: str) -> _Forest:
     order, own = np.argsort(keys), np.arange(len(keys))
 
     def find(tree: Array, number: Array) -> Array:
-        return order[np.searchsorted(keys, tree * span + number, sorter=order).clip(max=len(keys) - 1)]
+        return order.take(np.searchsorted(keys, tree * span + number, sorter=order), mode="clip")
 
     modes = np.array([-1 if mode == "LEAF" else _MODES.index(mode) for mode in node.attrs["nodes_modes"]])
     yes, no = (np.where(modes < 0, own, find(trees, table(node, f"nodes_{side}nodeids"))) for side in ("true", "false"))
@@ -130,7 +130,10 @@ def _scores(op: Builder, x: Value, forest: _Forest, targets: int, aggregate: str
     votes = np.full((len(forest.mode), targets), unvoted)
     {"MIN": np.minimum, "MAX": np.maximum}.get(aggregate, np.add).at(votes, (leaves, columns), weights)
     reduction = "ReduceMean" if aggregate == "AVERAGE" else f"Reduce{aggregate.capitalize()}"
-    (scores,) = op.multi(reduction, 1, op.Gather(op.constant(votes, dtype), _leaves(op, x, forest)), [1], keepdims=0)
+    cast = op.Gather(op.constant(votes, dtype), _leaves(op, x, forest))
+    if aggregate == "SUM":  # In the order of the trees, so that a tied vote is rounded as ONNX Runtime rounds it.
+        return op.Gather(op.CumSum(cast, 1), len(forest.roots) - 1, axis=1)
+    (scores,) = op.multi(reduction, 1, cast, [1], keepdims=0)
     return op.Where(op.Equal(scores, unvoted), 0, scores) if extreme else scores
 
 

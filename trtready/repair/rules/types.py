@@ -135,10 +135,10 @@ def missing_kernel(node: Node, op: Builder) -> Value | list[Value] | None:
         # Sizes cannot pass through half precision, which would round them too.
         ends = [cast[0] if (cast := value.made_by("Cast")) else value for value in node]
         return op.cast(op.Range(*(op.cast(value, dtypes.FLOAT) for value in ends)), x.dtype)
-    wider = dtypes.INT32 if x.dtype == dtypes.BOOL and node.op.startswith("Reduce") else dtypes.FLOAT
-    if x.dtype in dtypes.INTEGERS and node.op.startswith("Reduce"):
-        return op.cast(op.redo(node, [op.cast(x, wider), *node.inputs[1:]])[0], x.dtype)
-    return retyped(op, node, {x.dtype: wider}, lambda value: op.cast(value, wider), op.cast)
+    if node.op.startswith("Reduce"):
+        (result,) = op.redo(node, [op.cast(x, dtypes.FLOAT), *node.inputs[1:]])
+        return op.Greater(result, 0) if x.dtype == dtypes.BOOL else op.cast(result, x.dtype)
+    return retyped(op, node, {x.dtype: dtypes.FLOAT}, lambda value: op.cast(value, dtypes.FLOAT), op.cast)
 
 
 def _is_exact_in_float(op: Builder, a: Value, b: Value) -> bool:
