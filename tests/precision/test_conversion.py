@@ -194,6 +194,15 @@ def test_loops_and_branches_are_measured_and_converted(prepare, tmp_path):
     assert kept(report).keys().isdisjoint({"inner", "plain"})
 
 
+def test_a_node_that_the_builder_refuses_in_half_goes_back_to_float32(prepare):
+    text = """(float[4, 32] h, float[3, 4, 32] x) => (float[4, 32] y) {
+        first = MatMul(h, v)
+        y = Scan(first, x) <num_scan_inputs = 1, body = b (float[4, 32] p, float[4, 32] r) => (float[4, 32] q) {
+            m = MatMul(p, w) [sum] q = Add(m, r) }> }"""
+    report = prepare(support.model(text, **W))
+    assert (report.status, kept(report)["sum"]) == ("ready", "TensorRT failed on it in half precision")
+
+
 def test_a_branch_that_never_ran_is_left_alone(prepare):
     report = prepare(support.model(LOOPING, **W, big=W["v"]), X | {"c": np.array(False)}, build=False)
     assert ("never" in kept(report)["huge"], "plain" in kept(report)) == (True, False)

@@ -29,6 +29,7 @@ from trtready.report.findings import Blocker, Stage
 from trtready.report.precision import Kept, Precision
 from trtready.shapes.cost import multiply_adds, volume
 from trtready.target.limit import names
+from trtready.target.types import MOVERS
 
 _ARITHMETIC: dict[str | None, Arithmetic] = {"fp16": "float16", "bf16": "bfloat16"}
 _DECIDERS = names("ArgMax ArgMin Greater GreaterOrEqual Hardmax Less LessOrEqual NonMaxSuppression TopK")
@@ -37,7 +38,7 @@ _MARGIN = 0.8
 """The search aims this far inside the tolerance, so that its result also holds on other inputs."""
 _SEARCH_WORK = 2 * 10**12
 """In multiply-adds: about a minute. Counting work and not time gives the same model on every machine."""
-_FEWEST_TRIALS, _MOST_TRIALS = 16, 100
+_FEWEST_TRIALS, _MOST_TRIALS = 24, 100
 _SEARCH_SECONDS = 600
 
 Case = tuple[Feed, Arrays]
@@ -98,6 +99,7 @@ class _Converter:
             measured = self._measure(model, [feed for feed, _ in cases] or [*self.job.feeds, *made_up])
             dtype = TYPES[self.result.type]
             conversion = Conversion(model, dtype, measured, self.target, self.options.keep_fp32)
+            conversion.exclude(self.job.unfit_for_half, "TensorRT failed on it in half precision")
             kept = conversion.kept({})
             rulings = self._rule(model := self._written(conversion, kept), cases, final=False)
             if not all(ruling.passed for ruling in rulings):
@@ -151,7 +153,8 @@ class _Converter:
         if not cases:
             return []
         self.job.listener("Checking the new precision", None)
-        subject, rulings = self._emulated(model), []
+        subject = self._emulated(model)
+        rulings: list[Ruling] = []
         with subject.loaded() as run:
             for feed, want in cases:
                 got = run(feed.arrays)
@@ -176,18 +179,23 @@ class _Converter:
             with self._emulated(self._written(conversion, with_these(groups))).loaded() as run:
                 return all(self._is_well_within(run(feed.arrays), want) for feed, want in cases)
 
-        free = [group for group in conversion.groups if group[0] not in kept]
+        free = [g for g in conversion.groups if g[0] not in kept and (g[0].op not in MOVERS or gains(g[0]))]
         cheap, dear = ([group for group in free if any(map(gains, group)) == side] for side in (False, True))
         sizing, cost = self.checks.work.plan.sizing, self.checks.sampler.cost
         weights = sum(v.tensor.size for node in conversion.model.graph.walk() for v in node if v.tensor)
         one_trial = sum(3 * cost.work(sizing.point_of(feed.shapes)) + 30 * weights for feed, _ in cases)
         trials = min(max(_SEARCH_WORK // (one_trial + 10**7 * len(free) + 1), _FEWEST_TRIALS), _MOST_TRIALS)
-        return with_these(fewest(cheap, dear, lambda group: self._work_of(group[0]) + len(group), passes, trials))
+        return with_these(fewest(cheap, dear, self._worth, passes, trials))
 
     def _is_well_within(self, got: Arrays, want: Arrays) -> bool:
         with np.errstate(all="ignore"):
             worse = {name: _magnified(got[name], want[name]) for name in want if name in got}
         return all(error.passed for error in compare_all(worse, want, self.checks.tolerance))
+
+    def _worth(self, group: list[Node]) -> int:
+        """What half precision can save: writing an element costs about as much as 20 multiply-adds."""
+        point = self.checks.work.plan.points[0][1]
+        return sum(self._work_of(node) + 20 * volume(node.output.shape or (), point) for node in group)
 
     def _work_of(self, node: Node) -> int:
         """At the sizes that the engine is tuned for."""

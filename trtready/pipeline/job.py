@@ -35,6 +35,7 @@ class Job:
     staging: Path
     listener: Listener = silent
     report: Report = field(default_factory=Report)
+    unfit_for_half: set[str] = field(default_factory=set)
     cached_engine: Callable[[], Engine | None] = lambda: None
 
     @property

@@ -21,22 +21,28 @@ _MOST_RETRIES = 3
 
 
 def run_stages(job: Job) -> None:
-    """A node that the parser turns out to misread is lowered by another route, and all is tried again."""
+    """A node that the parser turns out to misread is lowered by another route, and all is tried again.
+
+    So it is when TensorRT fails on a node that we put in half precision, with that node in float32.
+    """
     report, target = job.report, make_target(job.workers.target, job.options)
     work = graph_work(job, target)
     for attempt in range(_MOST_RETRIES + 1):
         misread = _attempt(job, work)
-        if misread is None or attempt == _MOST_RETRIES or not _distrust(target, work, misread):
+        unfit = _unfit_for_half(job, work, misread)
+        if attempt == _MOST_RETRIES or not (unfit or (misread and _distrust(target, work, misread))):
             break
+        job.unfit_for_half |= unfit
         work = prepare_graph(job.source, job.options, target, job.examples)
         if work.blockers:
             break
         report.status, report.divergence, report.engine = "prepared", None, None
         report.comparisons, report.stages, report.blockers, report.files = [], [], [], []
         describe_work(job, work)
-        job.note(
-            f"TensorRT's parser misread {misread.origin[0]!r} ({misread.op}), so it was written in other operators."
-        )
+        if misread and not unfit:
+            job.note(
+                f"TensorRT's parser misread {misread.origin[0]!r} ({misread.op}), so it was written in other operators."
+            )
     conclude(job)
 
 
@@ -215,6 +221,18 @@ def _may_be_wrong(work: Work) -> bool:
         and all(value.shape is not None and value.dtype not in (dtypes.UNKNOWN, dtypes.DOUBLE) for value in values)
         and not work.foreign_nodes
     )
+
+
+def _unfit_for_half(job: Job, work: Work, misread: Node | None) -> set[str]:
+    """The nodes that TensorRT has just refused or misread, and that we had put in half precision."""
+    build = job.report.stage("build")
+    if job.options.precision not in ("fp16", "bf16") or not (misread or (build and build.status == "failed")):
+        return set()
+    blamed = {misread.origin[0]} if misread else {blocker.node for blocker in job.report.blockers}
+    named = [node for node in work.model.graph.walk() if node.origin[0] in blamed]
+    inside = [inner for node in named for graph in node.subgraphs for inner in graph.walk()]
+    halves = (node for node in named + inside if any(v.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16) for v in node))
+    return {node.origin[0] for node in halves} - job.unfit_for_half
 
 
 def _distrust(target: Target, work: Work, node: Node) -> bool:

@@ -1,7 +1,7 @@
 """Round off the set of float32 nodes, so that TensorRT's fused patterns stay whole and few casts are needed."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from trtready.graph import Node, Value
 from trtready.precision import PRODUCTS, gains, is_real, reals
@@ -12,22 +12,44 @@ _FUSED = names(
     "Abs Add Clip Div Erf Exp Log Max Min Mul Neg Pow Reciprocal ReduceMax ReduceMean ReduceSum Relu Sigmoid Softplus "
     "Sqrt Sub Tanh"
 )
+_IN_ATTENTION = names("Add Cast Div Max Mul Reshape Sub Tanh Transpose Where")
+_ATTENTION_DEPTH = 8
 
 
 def patterns(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Group the nodes: a function of one tensor that is spelled out, such as a normalisation or GELU, is one group."""
+    """Group the nodes. An attention is one group, and so is a spelled-out function of one tensor, such as GELU."""
+    owners = {member: node for node in nodes if node.op == "Softmax" for member in _attention(node)}
     sources: dict[Value, Value] = {}
     groups: dict[Value | Node, list[Node]] = {}
     for node in nodes:
         computed = [value for value in node if value.tensor is None]
         roots = {sources.get(value, value) for value in computed}
         is_bias = len(computed) == 1 and computed[0].made_by(*PRODUCTS) and len(computed[0].consumers()) == 1
-        if node.op in _FUSED and len(roots) == 1 and not is_bias:
+        if node in owners:
+            groups.setdefault(owners[node], []).append(node)
+        elif node.op in _FUSED and len(roots) == 1 and not is_bias:
             sources[node.output] = root = roots.pop()
             groups.setdefault(root, []).append(node)
         else:
             groups[node] = [node]
     return list(groups.values())
+
+
+def _attention(softmax: Node) -> list[Node]:
+    """The two products around a Softmax, and the way between them. The builder fails on one that mixes types."""
+
+    def path(node: Node, step: Callable[[Node], Iterable[Node | None]], depth: int) -> list[Node]:
+        for other in step(node) if depth else ():
+            if other and other.op in ("MatMul", "Einsum"):
+                return [other]
+            if other and other.op in _IN_ATTENTION and (rest := path(other, step, depth - 1)):
+                return [other, *rest]
+        return []
+
+    before = path(softmax, lambda node: (value.node for value in node if is_real(value)), _ATTENTION_DEPTH)
+    after = path(softmax, lambda node: node.output.consumers(), _ATTENTION_DEPTH)
+    tests = [reader for reader in softmax.output.consumers() if reader.op == "IsNaN"]
+    return [*before, softmax, *tests, *after] if before and after else []
 
 
 def settled(groups: Sequence[list[Node]], needed: Reasons) -> Reasons:
@@ -38,7 +60,7 @@ def settled(groups: Sequence[list[Node]], needed: Reasons) -> Reasons:
             kept |= {n: f"it is fused with {first.origin[0]!r}" for n in group if n not in needed}
     free = {node: group for group in groups for node in group if node not in kept}
     for island in _islands(free):
-        if not any(map(gains, island)) and any(n in kept for m in island for n in _neighbours(m)):
+        if not any(map(gains, island)) and any(_borders(node, kept) for node in island):
             kept |= dict.fromkeys(island, "it lies between nodes in float32")
     pending = deque(free[other] for node in kept for other in _neighbours(node) if other in free)
     while pending:
@@ -47,6 +69,11 @@ def settled(groups: Sequence[list[Node]], needed: Reasons) -> Reasons:
             kept |= dict.fromkeys(group, "that takes fewer casts")
             pending += (free[other] for node in group for other in _neighbours(node) if other in free)
     return kept
+
+
+def _borders(node: Node, kept: Reasons) -> bool:
+    """The edge of a branch or loop is float32 too."""
+    return any(other in kept for other in _neighbours(node)) or any(v.depth for v in node.outputs)
 
 
 def _ends(value: Value) -> list[Node | None]:

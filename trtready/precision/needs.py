@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 import ml_dtypes
 
 from trtready.graph import Model, Node, Value, dtypes, is_random, schemas
-from trtready.precision import PRODUCTS, follows, is_real, reals
+from trtready.precision import PRODUCTS, follows, gains, is_real, reals
 from trtready.precision.ranges import Ranges
 from trtready.target import Target
 from trtready.target.limit import names
@@ -29,6 +29,8 @@ _EXACT = names(
 )
 _BOXES = names("NonMaxSuppression RoiAlign MaxRoiPool")
 _COORDINATE_OPERANDS = {"Resize": (1, 2), "GridSample": (1,), "Range": (0, 1, 2), "OneHot": (0, 1), "DeformConv": (2,)}
+# TensorRT misreads or fails to build these, as it does any recurrent layer with lengths.
+_MISBUILT = {dtypes.FLOAT16: names("Mean"), dtypes.BFLOAT16: names("ConvTranspose GRU Mean")}
 _LARGE_OFFSET = 16
 
 
@@ -43,14 +45,16 @@ class Format:
 
     @classmethod
     def of(cls, dtype: int) -> "Format":
-        facts = ml_dtypes.finfo(dtypes.to_numpy(dtype))
+        facts = ml_dtypes.finfo(dtypes.to_numpy(dtype))  # type: ignore[no-untyped-call]
         return cls(dtype, float(facts.max) / HEADROOM, float(facts.smallest_normal), -(2.0 ** (int(facts.maxexp) - 1)))
 
 
 def can_compute(node: Node, dtype: int, opset: int, target: Target) -> bool:
     """Whether ONNX, up to that opset, and TensorRT both take the node with all its real operands in this type."""
     found = schemas.signature(node.op, opset)
-    if found is None:
+    if found is None or node.op in _MISBUILT.get(dtype, ()):
+        return False
+    if dtype in _MISBUILT and node.op in ("GRU", "LSTM", "RNN") and node.optional(4):
         return False
     variables = [found.input_variable(index) for index in range(len(node.inputs)) if follows(node, index)]
     variables += [found.output_variable(index) for index, value in enumerate(node.outputs) if is_real(value)]
@@ -135,8 +139,8 @@ def _counted(nodes: Sequence[Node]) -> dict[Node, None]:
         if computed:
             counts = all(value.node in found for value in computed) and not _mixes(node)
         else:
-            counts = not operands or not any(value.from_data for value in node)
-        if counts and (computed or node.op not in PRODUCTS):
+            counts = not operands or not (gains(node) or any(value.from_data for value in node))
+        if counts:
             found[node] = None
     return found
 

@@ -1,14 +1,15 @@
 """One conversion to a half type: what is known to need float32, and the model for any further choice."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from trtready.graph import Model, Node, Value, dtypes, schemas
 from trtready.precision import HALVES, is_real, layout, masks, needs, reals
 from trtready.precision.needs import Format, Reasons
 from trtready.precision.ranges import Ranges
 from trtready.precision.retype import Converted, retyped
-from trtready.repair.opsets import NO_KERNEL_AFTER_OLDEST, opset_to_save
+from trtready.repair.opsets import opset_to_save
 from trtready.target import Target
+from trtready.target.cpu_kernels import NO_KERNEL_AFTER_OLDEST
 
 
 def widened(model: Model, target: Target) -> Model:
@@ -61,6 +62,9 @@ class Conversion:
         members = set(nodes)
         self.needed = {node: reason for node, reason in self.needed.items() if node in members}
         self._converted: Converted = {}
+
+    def exclude(self, names: Collection[str], reason: str) -> None:
+        self._need((node, reason) for group in self.groups for node in group if node.origin[0] in names)
 
     def kept(self, more: Reasons) -> Reasons:
         return layout.settled(self.groups, self.needed | more)
