@@ -1,4 +1,4 @@
-"""Every output of ONNX's conformance suite has the inferred type and shape, with static inputs and with dynamic ones."""
+"""Every output of ONNX's conformance suite has the inferred type and shape, with static or dynamic inputs."""
 
 import warnings
 
@@ -46,7 +46,7 @@ def as_exported(case, dynamic):
 
 def faults_of(case, dynamic):
     proto, shapes = as_exported(case, dynamic)
-    work = fold_graph(Source(proto, None), Options(), [shapes], Settings(Target("rtx"), rules=()))
+    work = fold_graph(Source(proto, None), Options(), [shapes], Settings(Target("rtx"), rules=["batched_scan"]))
     sizing = Sizing(work.model, work.driver.solver)
     point = sizing.point_of(shapes)
     yield from (f"{node.op} {node.fault}" for node in work.model.graph.walk() if node.fault)

@@ -18,6 +18,12 @@ def test_dimensions_are_expressions_of_the_inputs():
     assert (shapes["z"], shapes["cut"]) == (["past + sequence"], ["min(100, past)"])
 
 
+def test_sizes_are_followed_through_floats():
+    text = """(float[n] x) => (float[] y) { s = Shape(x) \n f = Cast<to=1>(s) \n d = Div(f, three) \n c = Ceil(d)
+        i = Cast<to=7>(c) \n y = ConstantOfShape(i) }"""
+    assert shapes_of(folded(model(text, three=np.float32(3))))["y"] == ["(n + 2) // 3"]
+
+
 def test_a_name_is_not_arithmetic():
     proto = model(
         "(float[a] x, float[b] y, float[c] z) => (float[] j, float[] k) { j = Concat<axis=0>(x, y) \n k = Relu(z) }"

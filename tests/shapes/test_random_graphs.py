@@ -43,6 +43,12 @@ class Grower:
             return self.op("Gather", self.op("Shape", name), [rng.randrange(-rank, rank)])
         a = self.size(depth - 1)
         kind = rng.choice(["Add", "Sub", "Mul", "Min", "Max", "Div", "Mod", "Where", "Neg"])
+        if rng.random() < 0.3:
+            number = self.op("Cast", a, to=TensorProto.FLOAT)
+            for step in rng.choices(["Add", "Mul", "Div", "Div", "Max", "Floor", "Ceil"], k=rng.randint(1, 4)):
+                operand = [] if step in ("Floor", "Ceil") else [np.float32(rng.choice([2, 3, 0.5, 0.1, -1.5, 7]))]
+                number = self.op(step, number, *operand)
+            return self.op("Cast", number, to=TensorProto.INT64)
         if kind in ("Div", "Mod"):
             return self.op(kind, a, [rng.choice([2, 3, -2])])
         if kind == "Where":

@@ -207,7 +207,8 @@ def _cast(array: Array, dtype: int, place: str) -> Array:
     if dtype == dtypes.STRING and array.dtype.kind in "SUO":
         return array.astype(object)
     if (array.dtype.kind not in "biuf" and array.dtype != target) or dtype == dtypes.STRING:
-        raise InputError(f"{place} holds {array.dtype.name} values, and the model takes {dtypes.name(dtype)}")
+        held = "text" if array.dtype.kind in "SU" else f"{array.dtype.name} values"
+        raise InputError(f"{place} holds {held}, and the model takes {dtypes.name(dtype)}")
     with np.errstate(all="ignore"):
         result = array.astype(target, order="C")
         if dtype in dtypes.FLOATS and array.dtype.kind == "f":

@@ -129,6 +129,10 @@ def as_symbol(dim: Dim | None) -> Symbol | None:
     return atom if isinstance(atom, Symbol) else None
 
 
+def lifted(atom: Atom) -> Dim:
+    return _lift(atom)
+
+
 def symbols_of(dim: Dim) -> list[Symbol]:
     """Oldest first."""
     return [] if isinstance(dim, int) else sorted(dim.symbols, key=_order)
@@ -405,6 +409,8 @@ def _maximum(a: Dim, b: Dim) -> Dim:
 
 
 def _broadcast(a: Dim, b: Dim) -> Dim:
+    if a == maximum(b, 0) or b == maximum(a, 0):  # Both are sizes, so neither is negative.
+        return b if a == maximum(b, 0) else a
     operands = _operands("broadcast", a, b)
     for dim in operands:
         if differ(dim, 1):

@@ -4,6 +4,7 @@ import math
 
 from trtready.graph import MOST_ITEMS, Node, dims, dtypes
 from trtready.graph.dims import Dim
+from trtready.shapes import floats
 from trtready.shapes.registry import Out, Unknown, decided_by, infers, items_of, sizes_of
 from trtready.shapes.solver import ShapeError, Solver
 
@@ -20,7 +21,7 @@ def range_(node: Node, solver: Solver) -> Out:
     if node[0].dtype in dtypes.INTEGERS:
         operands = [items_of(value, solver) for value in node]
     else:
-        operands = [_whole_number(value.node, value.const) for value in node]
+        operands = [None if (size := floats.whole_number(value)) is None else (size,) for value in node]
         if all(value.tensor is not None for value in node):
             first, last, stride = (value.tensor.numpy().reshape(()) for value in node if value.tensor)
             return Out([max(math.ceil(float(last - first) / float(stride)), 0)])
@@ -36,16 +37,6 @@ def range_(node: Node, solver: Solver) -> Out:
         return Out([count])
     items = [start + index * step for index in range(count)] if isinstance(count, int) and count <= MOST_ITEMS else None
     return Out([count], items=items, span=(start, limit - 1) if step == 1 else None)
-
-
-def _whole_number(maker: Node | None, constant: dtypes.Array | None) -> tuple[Dim, ...] | None:
-    """A float that is a size: a cast one, or a whole constant. float32 holds sizes up to 2^24 exactly."""
-    if constant is not None:
-        number = float(constant.reshape(()))
-        return (int(number),) if number.is_integer() else None
-    if maker is not None and maker.op == "Cast" and maker.attrs["to"] in (dtypes.FLOAT, dtypes.DOUBLE):
-        return None if maker[0].from_data else maker[0].items
-    return None
 
 
 @infers("RandomNormal RandomUniform")
