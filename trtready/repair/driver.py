@@ -15,7 +15,7 @@ from trtready.fold.scope import Scope
 from trtready.fold.simplify import SIMPLIFICATIONS
 from trtready.graph import Graph, Model, Node, UnknownRank, Value, schemas
 from trtready.graph.copy import copy_node
-from trtready.graph.dims import Dim
+from trtready.graph.dims import Dim, Symbol
 from trtready.graph.load import MOST_NODES
 from trtready.repair import functions, opsets
 from trtready.repair.builder import Builder
@@ -26,6 +26,7 @@ from trtready.shapes.registry import Out, Unknown
 from trtready.shapes.solver import ShapeError, Solver
 from trtready.target import Target
 from trtready.target.limit import ANY
+from trtready.target.operands import ill_typed
 
 _DEEPEST_REWRITE = 40
 _MOST_SWEEPS = 8
@@ -38,6 +39,7 @@ class Settings:
 
     `literal` keeps every node that is not constant, for a reference that shares little with the prepared model.
     `shape_inputs` are the inputs for whose values the user gave a range.
+    `ranges` holds the least and greatest size over all profiles, for the dimensions that the user gave both for.
     `batch` is the dimension that constant Reshape targets may have baked in, with its size at export or 0.
     `vouched` says that the user gave real inputs to check with, or waived the checks.
     """
@@ -47,6 +49,7 @@ class Settings:
     rules: Collection[str] | None = None
     literal: bool = False
     shape_inputs: Collection[str] = ()
+    ranges: dict[Symbol, tuple[int, int]] = field(default_factory=dict)
     batch: tuple[Dim, int] | None = None
     free_every_batch: bool = False
     vouched: bool = False
@@ -112,7 +115,7 @@ class Driver:
             self._sweep(graph, None)
             self._current = _Rules([])
             if self._changed:
-                graph.prune()
+                graph.prune(set(self.op.excesses.inputs))
             if version == self.model.space.version and not (self._changed and any(n.dirty for n in graph.walk())):
                 break
 
@@ -223,7 +226,8 @@ class Driver:
             return new
         if not node.outputs:
             return ()
-        if (new := self._apply(node, self._mends.matching(node.op, ()))) is not None:
+        mends = self._mends.matching(node.op, (ill_typed.name,) if ill_typed.test(node) else ())
+        if mends and (new := self._apply(node, mends)) is not None:
             return new
         if node.op == "If" and (new := self._taken_branch(node)) is not None:
             return new

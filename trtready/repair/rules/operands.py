@@ -1,18 +1,15 @@
 """Operands of a type or shape that ONNX forbids. No runtime gives these nodes a meaning, so the rules choose one."""
 
-from functools import cache
-
 import numpy as np
 
-from trtready.graph import Model, Node, Value, dtypes, schemas
+from trtready.graph import Model, Node, Value, dtypes
 from trtready.graph.load import claim_of
 from trtready.repair.builder import Builder
 from trtready.repair.rule import Phase, model_rule, rule
-from trtready.target.limit import ANY, names
+from trtready.target.limit import names
+from trtready.target.operands import PLAIN, ill_typed, mixed_groups, needed_casts, types_of
 from trtready.target.operators import REDUCTIONS
 
-_PLAIN = dtypes.INTEGERS | dtypes.FLOATS | {dtypes.BOOL}
-_INDICES = frozenset({dtypes.INT32, dtypes.INT64})
 _LOGIC = {"BitwiseAnd": "And", "BitwiseNot": "Not", "BitwiseOr": "Or", "BitwiseXor": "Xor"}
 _LOGIC |= {"Add": "Or", "Max": "Or", "Min": "And", "Mul": "And"}
 _SELECTING = names("Abs Clip GlobalMaxPool MaxPool Neg PRelu ReduceMax ReduceMin Relu Sign TopK")
@@ -22,14 +19,14 @@ _VECTORS = names(REDUCTIONS + " Reshape Slice Squeeze Tile TopK")
 _LAST_MXNET_OPSET = 12
 
 
-@rule(ANY, kind="interpretation", phase=Phase.MEND)
+@rule(ill_typed, kind="interpretation", phase=Phase.MEND)
 def mixed_operand_types(node: Node, op: Builder) -> list[Value] | None:
     """Operands that must share a type do not, as after a missing Cast or a half-finished float16 conversion.
 
     Where the file states one type for all of them, they get it. Otherwise floats win over integers and the wider
     type over the narrower, as in PyTorch. A float constant takes the type of the float tensor beside it if it fits.
     """
-    groups = _mixed(node.op, tuple([value.dtype if value else 0 for value in node.inputs]))
+    groups = mixed_groups(node.op, types_of(node))
     if not groups:
         return None
     inputs = list(node.inputs)
@@ -38,16 +35,6 @@ def mixed_operand_types(node: Node, op: Builder) -> list[Value] | None:
         for index in group:
             inputs[index] = op.force(op.cast(node[index], dtype))
     return op.redo(node, inputs)
-
-
-@cache
-def _mixed(op: str, types: tuple[int, ...]) -> list[list[int]]:
-    found = schemas.signature(op)
-    groups: dict[str, list[int]] = {}
-    for index, dtype in enumerate(types):
-        if found and dtype in _PLAIN and len(found.allowed.get(found.input_variable(index), ())) > 1:
-            groups.setdefault(found.input_variable(index), []).append(index)
-    return [group for group in groups.values() if len({types[index] for index in group}) > 1]
 
 
 def _common_type(values: list[Value], model: Model) -> int:
@@ -74,14 +61,14 @@ def _survives(value: Value, dtype: int) -> bool:
     return bool((np.isinf(after) == np.isinf(before)).all()) and (before.size != 1 or after.any() == before.any())
 
 
-@rule(ANY, kind="interpretation", phase=Phase.MEND)
+@rule(ill_typed, kind="interpretation", phase=Phase.MEND)
 def forbidden_operand_type(node: Node, op: Builder) -> list[Value] | None:
     """An operand has a type that ONNX does not allow there, such as a uint8 condition or float16 scales.
 
     Indices, sizes and conditions are cast. On booleans, a sum counts, Add is Or and Mul is And, as in PyTorch.
     A function of floats gives float32 for integers.
     """
-    casts = _forbidden(node.op, tuple([value.dtype if value else 0 for value in node.inputs]))
+    casts = needed_casts(node.op, types_of(node))
     if not casts:
         return None
     x, stated = node[0], op.model.claims.get(node.output.name)
@@ -95,23 +82,6 @@ def forbidden_operand_type(node: Node, op: Builder) -> list[Value] | None:
     return [op.cast(results[0], x.dtype), *results[1:]] if node.op in _SELECTING else results
 
 
-@cache
-def _forbidden(op: str, types: tuple[int, ...]) -> dict[int, int]:
-    """The type to cast each operand to."""
-    found, oldest = schemas.signature(op), schemas.signature(op, schemas.OLDEST)
-    casts: dict[int, int] = {}
-    for index, dtype in enumerate(types):
-        allowed = found.allowed.get(found.input_variable(index)) if found and "::" not in op else None
-        if not allowed or dtype not in _PLAIN or dtype in allowed:
-            continue
-        if oldest and dtype in oldest.allowed.get(oldest.input_variable(index), ()):
-            continue
-        whole = (dtypes.INT64, dtypes.INT32) if dtype not in dtypes.FLOATS or allowed <= _INDICES else ()
-        if choice := next((choice for choice in (*whole, dtypes.FLOAT, dtypes.BOOL) if choice in allowed), 0):
-            casts[index] = choice
-    return {} if "Quantize" in op and op != "DynamicQuantizeLinear" else casts
-
-
 @model_rule(kind="interpretation", phase=Phase.PATTERN)
 def misstated_output_type(model: Model, op: Builder) -> None:
     """An output is computed in another type than the file declares, and is cast to the declared one.
@@ -120,8 +90,8 @@ def misstated_output_type(model: Model, op: Builder) -> None:
     """
     for index, (name, value) in enumerate(zip(model.output_names, model.graph.outputs, strict=True)):
         stated = claim_of(model.declared_outputs[name].type).dtype if name in model.declared_outputs else 0
-        holds = dtypes.FLOATS if value.dtype in dtypes.FLOATS else _PLAIN - {dtypes.BOOL}
-        if value.dtype in _PLAIN and stated in holds and stated != value.dtype and not value.container:
+        holds = dtypes.FLOATS if value.dtype in dtypes.FLOATS else PLAIN - {dtypes.BOOL}
+        if value.dtype in PLAIN and stated in holds and stated != value.dtype and not value.container:
             cast = Node("Cast", [value], {"to": stated}, name=f"{name}/Cast")
             model.graph.nodes.append(cast)
             model.graph.exit.set_input(index, cast.output)

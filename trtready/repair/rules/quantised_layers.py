@@ -110,7 +110,7 @@ def packed_weights(node: Node, op: Builder) -> Value:
         """TensorRT takes only positive scales, and q times a negative one is (1 + ~q) times its size."""
         numbers = _unpacked(packed.reshape(width, blocks, -1), bits)
         numbers = np.where(scales[..., None] < 0, ~numbers, numbers) * (scales[..., None] != 0)
-        return numbers.reshape(width, -1).T
+        return np.transpose(numbers.reshape(width, -1))
 
     steps = op.constant(np.where(scales == 0, 1, np.abs(scales)).T, node[2].dtype)
     x = op.Pad(x, [0, blocks * block - depth], None, [-1])

@@ -73,7 +73,7 @@ def _listed_forest(node: Node, prefix: str) -> _Forest:
     order, own = np.argsort(keys), np.arange(len(keys))
 
     def find(tree: Array, number: Array) -> Array:
-        return order.take(np.searchsorted(keys, tree * span + number, sorter=order), mode="clip")
+        return np.asarray(order.take(np.searchsorted(keys, tree * span + number, sorter=order), mode="clip"))
 
     modes = np.array([-1 if mode == "LEAF" else _MODES.index(mode) for mode in node.attrs["nodes_modes"]])
     yes, no = (np.where(modes < 0, own, find(trees, table(node, f"nodes_{side}nodeids"))) for side in ("true", "false"))
