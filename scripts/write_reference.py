@@ -44,7 +44,7 @@ RULES = """# Repairs
 | exact | The same values |
 | equal up to rounding | The same formula, in other floating-point steps |
 | narrows a type | May change results, so the model is blocked unless a [check](checks.md) has shown something |
-| interprets an invalid file | Gives a meaning where ONNX gives none. The reference gets the same repair, so read its page |
+| interprets an invalid file | Gives a meaning where ONNX gives none. The reference gets it too, so read its page |
 """
 
 

@@ -96,14 +96,14 @@ def draft(body, folder):
     return Draft(onnx.parser.parse_model(text).SerializeToString(), folder)
 
 
-def test_the_cpu_benchmark_is_labelled_and_survives_an_original_that_does_not_run(tmp_path):
+def test_the_cpu_benchmark_is_labelled_and_survives_an_original_that_does_not_run(workers, tmp_path):
     good, bad, feed = draft("y = Relu(x)", tmp_path), draft("y = Absent(x)", tmp_path), {"x": np.zeros(4, np.float32)}
-    both = benchmark_cpu(good, good, feed, Options())
+    both = benchmark_cpu(workers.runtime, good, good, feed, feed)
     assert (both.on_gpu, "not the engine" in both.method, both.points[0].speedup > 0) == (False, True, True)
-    alone = benchmark_cpu(bad, good, feed, Options())
+    alone = benchmark_cpu(workers.runtime, bad, good, feed, feed)
     assert (alone.points[0].baseline, len(alone.notes)) == (None, 1)
     with pytest.raises(NotTimed, match="does not run on the CPU"):
-        benchmark_cpu(good, bad, feed, Options())
+        benchmark_cpu(workers.runtime, good, bad, feed, feed)
 
 
 def test_an_engine_is_not_timed_without_a_gpu(tmp_path):

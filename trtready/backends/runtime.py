@@ -77,7 +77,6 @@ class Session:
     key: int
     model: Draft
     provider: Provider
-    optimise: bool
     on_cpu: list[str] = field(default_factory=list)
     child: Child | None = None
 
@@ -105,29 +104,27 @@ class Runtime:
         self._keys = itertools.count()
         self._child = self._start()
 
-    def load(self, model: Draft, provider: Provider = "cpu", *, optimise: bool = False) -> Session:
-        session = Session(self, next(self._keys), model, provider, optimise)
+    def load(self, model: Draft, provider: Provider = "cpu") -> Session:
+        session = Session(self, next(self._keys), model, provider)
         self._open(session)
         return session
 
     def run(self, session: Session, feed: Arrays) -> Arrays:
         if session.child is not self._child:
             self._open(session)
-        outputs: Arrays = self._call(_run, session.key, feed)
+        outputs: Arrays = self.call(_run, session.key, feed)
         return outputs
-
-    def version(self) -> str:
-        return str(self._call(_version))
 
     def _start(self) -> Child:
         return Child(self._timeout, preload=("numpy", "onnxruntime"))
 
     def _open(self, session: Session) -> None:
-        arguments = session.key, session.model, session.provider, self._device, session.optimise
-        session.on_cpu = self._call(_load, *arguments)
+        arguments = session.key, session.model, session.provider, self._device
+        session.on_cpu = self.call(_load, *arguments)
         session.child = self._child
 
-    def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Run a function in the child."""
         try:
             return self._child.call(function, *arguments)
         except ChildError as error:
@@ -153,17 +150,11 @@ def _tidy(message: str) -> str:
     return " ".join(message.split())[:400]
 
 
-def _version() -> str:
-    import onnxruntime
-
-    return str(onnxruntime.__version__)
-
-
-def _load(key: int, model: Draft, provider: Provider, device: int, optimise: bool) -> list[str]:
+def _load(key: int, model: Draft, provider: Provider, device: int) -> list[str]:
     if provider == "reference":
         _loaded[key] = _evaluator(model)
         return []
-    session = open_session(model, provider, device=device, optimise=optimise)
+    session = open_session(model, provider, device=device)
     names = [output.name for output in session.get_outputs()]
     wanted = {entry.name for entry in session.get_inputs()}
 

@@ -153,14 +153,14 @@ def time_cuda_provider(model: Draft, tf32: bool, feed: Feed, method: Method) -> 
     return samples, nodes_on_cpu(session)
 
 
-def time_cpu_provider(model: Draft, feed: Feed, method: Method) -> Samples:
-    session = open_session(model, optimise=True)
+def time_cpu_provider(model: Draft, feed: Feed, seconds: float) -> Samples:
+    """The first run is a warm-up, unless it takes all the time that there is."""
+    session = open_session(model)
     given = {entry.name: feed[entry.name] for entry in session.get_inputs()}
-    session.run(None, given)
-    samples, began = Samples(), time.perf_counter()
-    while len(samples.compute) < method.runs or samples.seconds < method.seconds:
+    times: list[float] = []
+    while sum(times) < seconds:
         before = time.perf_counter()
         session.run(None, given)
-        samples.compute.append((time.perf_counter() - before) * 1000)
-        samples.seconds = time.perf_counter() - began
-    return samples
+        times.append(time.perf_counter() - before)
+    times = times[1:] or times
+    return Samples(compute=[1000 * each for each in times], seconds=sum(times))

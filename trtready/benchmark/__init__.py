@@ -8,6 +8,7 @@ from trtready.backends import timed
 from trtready.backends.child import Child, ChildError
 from trtready.backends.engine import Feed
 from trtready.backends.machine import TITLES, Machine, on_device
+from trtready.backends.runtime import RunError, Runtime
 from trtready.backends.stopwatch import Method
 from trtready.benchmark.statistics import point, summarise
 from trtready.draft import Draft
@@ -16,7 +17,7 @@ from trtready.options import Options
 from trtready.report.timing import Benchmark
 
 TRTEXEC = Method()
-BRIEF = Method(warm_up=0, seconds=0.1, runs=3)
+CPU_SECONDS = 0.1
 
 
 class NotTimed(MachineError):
@@ -61,26 +62,21 @@ def benchmark_engine(
     return result
 
 
-def benchmark_cpu(
-    original: Draft | None, prepared: Draft, feed: Feed, options: Options, original_feed: Feed | None = None
-) -> Benchmark:
+def benchmark_cpu(runtime: Runtime, original: Draft, prepared: Draft, feed: Feed, original_feed: Feed) -> Benchmark:
     """A brief look at what preparing did to the model's cost. It says nothing about the engine."""
     result = Benchmark(
-        f"ONNX Runtime on the CPU, not the engine: one warm-up run, then at least {BRIEF.runs} runs by the clock",
+        f"ONNX Runtime on the CPU without its optimisations, not the engine: {CPU_SECONDS:g} s of runs, by the clock",
         f"CPU ({os.cpu_count()} cores)",
     )
-    with Child(options.timeout) as child:
-        try:
-            subject = summarise("prepared model", child.call(timed.time_cpu_provider, prepared, feed, BRIEF))
-        except ChildError as error:
-            raise NotTimed(f"the prepared model does not run on the CPU provider: {_brief(error)}") from None
-        baseline = None
-        if original is not None:
-            try:
-                samples = child.call(timed.time_cpu_provider, original, original_feed or feed, BRIEF)
-                baseline = summarise("original", samples)
-            except ChildError:
-                result.notes.append("The original does not run on ONNX Runtime, so it was not timed.")
+    try:
+        subject = summarise("prepared model", runtime.call(timed.time_cpu_provider, prepared, feed, CPU_SECONDS))
+    except RunError as error:
+        raise NotTimed(f"the prepared model does not run on the CPU provider: {error}") from None
+    baseline = None
+    try:
+        baseline = summarise("original", runtime.call(timed.time_cpu_provider, original, original_feed, CPU_SECONDS))
+    except RunError:
+        result.notes.append("The original does not run on ONNX Runtime, so it was not timed.")
     result.points.append(point("", feed, subject, baseline))
     return result
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from trtready.backends.runtime import Provider
 from trtready.comparison import twins
 from trtready.comparison.inputs import Arrays
+from trtready.comparison.saturation import without_saturation
 from trtready.comparison.subject import Subject, on_runtime
 from trtready.graph import Model, dtypes, schemas
 from trtready.graph.load import load
@@ -66,6 +67,8 @@ class References:
 
     def subject(self, what: str, model: Model, provider: Provider = "cpu") -> Subject:
         assign_names(model)
+        if provider == "cpu":
+            model = without_saturation(model)
         if self._fix_draws:
             model = twins.with_fixed_draws(model, twins.draw_keys(model))
         return on_runtime(what, model, self._job.workers.runtime, self._job.scratch, provider)

@@ -55,9 +55,10 @@ def time_result(checks: Checks, machine: Machine | None) -> None:
             if not tried:
                 raise NotTimed("the model's tensors are too large to run here")
             feed = min(tried, key=lambda feed: sampler.cost.work(checks.work.plan.sizing.point_of(feed.shapes)))
-            feed = next((other for other in tried if ", opt:" in other.label), feed)
             original = draft(checks.references.original, job.scratch)
-            job.report.benchmark = benchmark_cpu(original, prepared, fit(feed.arrays, model), job.options, feed.arrays)
+            job.report.benchmark = benchmark_cpu(
+                job.workers.runtime, original, prepared, fit(feed.arrays, model), feed.arrays
+            )
             stage.reason = "on the CPU: this says nothing about the engine"
         except NotTimed as error:
             _not_timed(job, stage, error)

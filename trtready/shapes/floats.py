@@ -9,7 +9,7 @@ from typing import NamedTuple
 from trtready.graph import Value, dims, dtypes
 from trtready.graph.dims import Dim
 
-_DEEPEST = 12
+_DEEPEST = 14
 _LARGEST_FACTOR = 4096
 
 
@@ -30,10 +30,16 @@ def whole_number(value: Value) -> Dim | None:
     return dims.exact_quotient(ratio.top, ratio.bottom) if ratio else None
 
 
-def truncated(value: Value) -> Dim | None:
-    """What a cast to an integer makes of a float of one element."""
-    ratio = _ratio(value, _DEEPEST)
-    return ratio.top // ratio.bottom if ratio and (ratio.bottom == 1 or dims.at_least(ratio.top, 0)) else None
+def truncated(value: Value) -> list[Dim] | None:
+    """What a cast to an integer makes of a float of one element, or of several that were joined."""
+    joined = value.made_by("Concat")
+    sizes = []
+    for part in joined or [value]:
+        ratio = _ratio(part, _DEEPEST)
+        if ratio is None or not (ratio.bottom == 1 or dims.at_least(ratio.top, 0)):
+            return None
+        sizes.append(ratio.top // ratio.bottom)
+    return sizes
 
 
 def _ratio(value: Value, depth: int) -> _Ratio | None:

@@ -177,8 +177,8 @@ def cast(node: Node, solver: Solver) -> Out:
     items: Sequence[Dim] | None = None
     if x.items is not None and (to == dtypes.INT64 or (to == dtypes.INT32 and _fit_int32(x.items))):
         items = x.items
-    elif to == dtypes.INT64 and not x.from_data and (size := floats.truncated(x)) is not None:
-        items = [size]
+    elif to == dtypes.INT64 and not x.from_data and x.dtype in dtypes.FLOATS:
+        items = floats.truncated(x)
     elif x.items is not None and to == dtypes.BOOL and all(i == 0 or dims.differ(i, 0) for i in x.items):
         items = [int(item != 0) for item in x.items]
     return Out(x.shape, to, items, x.span if to in (dtypes.INT64, dtypes.INT32) else None)
