@@ -36,7 +36,8 @@ class Scope:
 
 def _key(node: Node) -> object:
     outputs = node.outputs
-    if len(outputs) == 1 and outputs[0].items is not None:
+    # To TensorRT it matters whether a size that depends on data is read from a shape or from a tensor's contents.
+    if len(outputs) == 1 and outputs[0].items is not None and (not outputs[0].from_data or node.op == "Shape"):
         return outputs[0].dtype, outputs[0].shape, outputs[0].items
     if is_random(node):
         return None

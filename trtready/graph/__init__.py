@@ -272,10 +272,19 @@ class Graph:
                 node.discard()
                 continue
             kept.append(node)
+            if node.op == "If" and not node.fault and not needed.issuperset(node.outputs):
+                _keep_outputs(node, [index for index, value in enumerate(node.outputs) if value in needed])
             needed.update(node.inputs)
             for graph in node.subgraphs:
                 graph.prune(needed)
         self.nodes = kept[::-1]
+
+
+def _keep_outputs(node: Node, positions: list[int]) -> None:
+    if all(len(graph.exit.inputs) == len(node.outputs) for graph in node.subgraphs):
+        for graph in node.subgraphs:
+            graph.exit.set_inputs([graph.exit.inputs[index] for index in positions])
+        node.outputs, node.dirty = [node.outputs[index] for index in positions], True
 
 
 @dataclass

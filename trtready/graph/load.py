@@ -129,6 +129,8 @@ class Reader:
             elif info.name not in inputs:
                 value = scope[info.name] = inputs[info.name] = Value(_text(info.name), claim_of(info.type).dtype)
                 value.container = container_of(info.type)
+                if isinstance(scope, ChainMap) and claim_of(info.type).shape == (1,):
+                    value.shape = (1,)  # A Loop's index has the rank that its body declares.
                 if self.loops and claim_of(info.type).shape == (1,):
                     value.shape = (1,)  # Only for `save` to write back, should this be a Loop's counter or condition.
         for info in (*proto.value_info, *proto.output):

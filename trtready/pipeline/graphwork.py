@@ -16,7 +16,7 @@ from trtready.repair.findings import blockers_of, repairs_of
 from trtready.repair.opsets import opset_to_save
 from trtready.repair.rule import Phase, all_rules
 from trtready.report.findings import Blocker, Profile, Repair
-from trtready.shapes.declared import Declared, declare_inputs
+from trtready.shapes.declared import Declared, declare_inputs, given_ranges
 from trtready.shapes.profiles import Plan, plan_profiles
 from trtready.shapes.request import ENDS, Request, Shapes, read_request
 from trtready.shapes.sizing import Sizing
@@ -125,6 +125,7 @@ def fold_graph(source: Source, options: Options, examples: Sequence[Shapes], set
     solver = Solver(model.space)
     request = read_request(options, list(model.declared))
     declared = declare_inputs(model, solver, request, examples, options.dynamic_batch)
+    settings.ranges = given_ranges(model, request, declared)
     settings.size_limit, settings.batch, settings.shape_inputs = options.size_limit, declared.batch, declared.values
     settings.vouched = bool(examples) or not options.verify
     types = {name: claim_of(info.type).dtype for name, info in (model.declared_outputs | model.declared).items()}

@@ -56,6 +56,10 @@ class Builder:
         given = {name: _attribute(content) for name, content in attrs.items() if content is not None}
         return self._driver.emit(Node(op, inputs, given, outputs))
 
+    def emit(self, node: Node) -> list[Value]:
+        """Place a node that is made by hand, such as a copy."""
+        return self._driver.emit(node)
+
     def redo(self, node: Node, operands: Sequence[Operand] | None = None, /, **attrs: Any) -> list[Value]:
         """The node again, with other operands or attributes. None removes an attribute."""
         own = {
@@ -142,6 +146,13 @@ class Builder:
         """
         graph = self.subgraph([Slot(dtypes.INT64, ()), Slot(dtypes.BOOL, ()), *map(slot_of, carried)], body)
         return self.multi("Loop", len(graph.outputs) - 1, trips, condition, *carried, body=graph)
+
+    def changing_loop(self, trips: Value | None, condition: Value, carried: Sequence[Value], body: Body) -> list[Value]:
+        """A Loop whose state may change its shapes. `body` is as for `loop`, and may be called several times."""
+        node = Node("Loop", [trips, condition, *carried], outputs=0)
+        graph = node.attrs["body"] = self._driver.settled_body(node, body)
+        node.outputs = [Value(node=node) for _ in graph.outputs[1:]]
+        return self.emit(node)
 
     @property
     def rule(self) -> str:

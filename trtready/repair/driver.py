@@ -156,6 +156,18 @@ class Driver:
             graph.nodes = scope.nodes
         return graph
 
+    def settled_body(self, node: Node, body: Callable[..., Sequence[Value]]) -> Graph:
+        """Make the node's body again and again, assuming less of the carried shapes, until the assumption holds."""
+        slots = bodies.first_slots(node, self.solver)
+        while True:
+            uses = len(self.uses)
+            trial = self.subgraph(slots, body)
+            wider = bodies.widen(node, slots, trial)
+            if wider == slots:
+                return trial
+            trial.discard()
+            slots, self.uses[uses:] = wider, []
+
     def record(self, rule: str, place: Node | str, after: Sequence[Node] = ()) -> None:
         self._changed = True
         if isinstance(place, str):
@@ -279,17 +291,8 @@ class Driver:
         infer(node, self.solver, self.model, given)
 
     def _settle_body(self, node: Node) -> None:
-        """Work on copies of the body, assuming less of the carried shapes each time, until the assumption holds."""
         original: Graph = node.attrs["body"]
-        slots = bodies.first_slots(node)
-        while True:
-            uses = len(self.uses)
-            trial = self.subgraph(slots, lambda *inputs: self.op.inline(original, inputs))
-            wider = bodies.widen(node, slots, trial)
-            if wider == slots:
-                break
-            trial.discard()
-            slots, self.uses[uses:] = wider, []
+        trial = self.settled_body(node, lambda *inputs: self.op.inline(original, inputs))
         trial.name = original.name
         for new, old in zip(trial.inputs, original.inputs, strict=True):
             new.name = old.name

@@ -3,24 +3,35 @@
 from typing import NamedTuple
 
 from trtready.graph import Container, Graph, Node, Value, dims, dtypes
-from trtready.shapes.operators.control import Loose, common, either
+from trtready.shapes.operators.control import Loose, common, either, most_passes, surely_positive
 from trtready.shapes.registry import axis_of
 from trtready.shapes.solver import ShapeError, Solver
 
 
 class Slot(NamedTuple):
-    """A body's input. None stands for a size that changes from pass to pass."""
+    """A body's input. None stands for a size that changes from pass to pass.
+
+    `counts_to` is set for the pass's index, and is a number that the index never exceeds.
+    `filled` holds the axes that are empty on no pass.
+    """
 
     dtype: int
     shape: Loose
     container: Container | None = None
+    counts_to: "dims.Dim | float | None" = None
+    filled: frozenset[int] = frozenset()
 
     def value(self, solver: Solver, name: str = "") -> Value:
         """Call this inside the body, so that fresh sizes belong to it."""
-        shape = None if self.shape is None else tuple(solver.fresh("data") if d is None else d for d in self.shape)
+        shape = self.shape and tuple(
+            solver.fresh("data", int(axis in self.filled)) if dim is None else dim
+            for axis, dim in enumerate(self.shape)
+        )
         value = Value(name, self.dtype, shape)
         value.container, value.depth = self.container, solver.depth
-        if self.dtype == dtypes.INT64 and shape in ((), (1,)):
+        if self.counts_to is not None:
+            value.items = (solver.fresh("data", 0, self.counts_to),)
+        elif self.dtype == dtypes.INT64 and shape in ((), (1,)):
             value.items = (solver.fresh("data", -dims.INFINITY),)
         return value
 
@@ -29,14 +40,18 @@ def slot_of(value: Value) -> Slot:
     return Slot(value.dtype, value.shape, value.container)
 
 
-def first_slots(node: Node) -> list[Slot]:
+def first_slots(node: Node, solver: Solver) -> list[Slot]:
     """What the first pass sees."""
-    body: Graph = node.attrs["body"]
+    body: Graph | None = node.attrs.get("body")
     inputs = list(node)
     if node.op == "Loop":
-        carried = [slot_of(node[index]) for index in range(2, len(node.inputs))]
-        given = node.optional(1)
-        slots = [Slot(dtypes.INT64, ()), Slot(dtypes.BOOL, given.shape if given else ()), *carried]
+        most, given = most_passes(node), node.optional(1)
+        last = dims.INFINITY if most is None else max(most - 1, 1) if isinstance(most, int) else _last_index(most)
+        index = Slot(dtypes.INT64, (body and body.inputs[0].shape) or (), counts_to=last)
+        slots = [index, Slot(dtypes.BOOL, given.shape if given else ())]
+        for value in map(node.__getitem__, range(2, len(node.inputs))):
+            filled = frozenset(axis for axis, dim in enumerate(value.shape or ()) if surely_positive(dim, solver))
+            slots.append(slot_of(value)._replace(filled=filled))
     elif node.op == "Scan":
         states = len(inputs) - node.attrs["num_scan_inputs"]
         slots = list(map(slot_of, inputs[:states]))
@@ -46,9 +61,15 @@ def first_slots(node: Node) -> list[Slot]:
             slots.append(Slot(value.dtype, shape))
     else:
         slots = [Slot(v.dtype, v.container.element if v.container else v.shape) for v in inputs]
-    if len(slots) != len(body.inputs):
+    if body and len(slots) != len(body.inputs):
         raise ShapeError(f"gives {len(slots)} values to a body that takes {len(body.inputs)}")
     return slots
+
+
+def _last_index(passes: dims.Expr) -> dims.Dim:
+    """Inside the body there is at least one pass, so `max(0, n)` is `n`."""
+    atom = passes.atom
+    return (atom.args[1] if atom and atom.kind == "max" and len(atom.args) == 2 and atom.args[0] == 0 else passes) - 1
 
 
 def widen(node: Node, slots: list[Slot], body: Graph) -> list[Slot]:
@@ -66,6 +87,9 @@ def widen(node: Node, slots: list[Slot], body: Graph) -> list[Slot]:
             wider[index] = slot._replace(container=merged._replace(element=element))
         elif (shape := common([slot.shape, result.shape])) != common([slot.shape]):
             wider[index] = slot._replace(shape=shape)
+        elif shape is not None:
+            empty = {axis for axis, dim in enumerate(shape) if dim is None and not dims.at_least(result.dims[axis], 1)}
+            wider[index] = slot._replace(filled=slot.filled - empty)
     return wider
 
 

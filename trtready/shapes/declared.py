@@ -67,6 +67,21 @@ def declare_inputs(
     return declared
 
 
+def given_ranges(model: Model, request: Request, declared: Declared) -> dict[Symbol, tuple[int, int]]:
+    """The least and greatest size of each dimension that the user bounded in every profile."""
+    found = {}
+    low, _, high = request.shapes
+    for name in (low.keys() & high.keys()) - declared.values.keys():
+        for dim, least, most in zip(model.input_dims.get(name, ()), low[name], high[name], strict=False):
+            if symbol := dims.as_symbol(dim):
+                found[symbol] = least, most
+    for name, symbols in declared.named.items():
+        if all(name in ranges for ranges in request.profiles):
+            sizes = [size for ranges in request.profiles for size in ranges[name]]
+            found |= dict.fromkeys(symbols, (min(sizes), max(sizes)))
+    return found
+
+
 def _stated(model: Model, value: Value, known: Sequence[Shapes]) -> Stated | None:
     if value.container:
         return None

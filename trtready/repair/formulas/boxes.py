@@ -49,8 +49,8 @@ def suppress(
     totals = running_total(op, flat(op, op.ReduceMax(ranks, [2])))
     before = reshaped(op, part(op, totals, 0, 0, -1), sizes[0], sizes[1], 1)
     slots = op.Where(op.Greater(ranks, 0), op.Add(ranks, before), 0)
-    count = op.cast(part(op, totals, 0, -1), dtypes.INT64)
-    positions = placed(op, flat(op, slots), op.Min(count, reduce(op.Mul, [*sizes[:2], passes])))
+    count = op.Gather(totals, op.Mul(sizes[0], sizes[1]))
+    positions = placed(op, flat(op, slots), count, reduce(op.Mul, [*sizes[:2], passes]))
     return op.Concat(*(op.Unsqueeze(column, [1]) for column in coordinates(op, positions, sizes)), axis=1)
 
 

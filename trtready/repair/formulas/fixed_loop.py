@@ -7,7 +7,7 @@ from trtready.graph.dims import Dim
 from trtready.graph.flow import read_by, runs_to_the_end, scan_outputs, states, trip_count
 from trtready.repair.builder import Builder
 from trtready.repair.formulas import moved, part, reshaped, size
-from trtready.repair.formulas.looping import new_loop
+from trtready.repair.formulas.looping import is_true
 from trtready.repair.formulas.measuring import Ruler, upper_bound
 from trtready.repair.formulas.padding import Padding
 from trtready.repair.rule import Decline
@@ -51,7 +51,7 @@ class FixedLoop:
                 room[axis] = self.outside(capacity - state.initial.dims[axis])
                 padded = op.Concat(padded, op.full(op.pack(*room), 0, padded.dtype), axis=axis)
             start.append(padded)
-        found = new_loop(op, trip_count(self.loop), self.loop.optional(1), [*start, *lengths], self._step)
+        found = op.loop(trip_count(self.loop), is_true(op, self.loop.optional(1)), [*start, *lengths], self._step)
         return self._results(found, len(lengths))
 
     def _classify(self, initial: Value, before: Value, after: Value) -> _State:
@@ -70,6 +70,8 @@ class FixedLoop:
             return 0
         own, padding = dims.as_symbol(old), self.padding
         most = upper_bound(new, lambda symbol: symbol is not own and padding.is_loose(symbol), padding.capacities)
+        if (step := upper_bound(new - old, padding.is_loose, self._windows(old))) is not None:
+            most = old + step
         if most is None or self.op.solver.is_local(most - old):
             raise Decline("its state grows by an amount that nothing bounds")
         return dims.maximum(most - old, 0)
@@ -88,7 +90,7 @@ class FixedLoop:
             return dims.maximum(first, plateau)
         return first + self._growth(state, axis) * (most_passes(self.loop) or 0)
 
-    def _step(self, index: Value, *now: Value) -> list[Value]:
+    def _step(self, index: Value, _: Value, *now: Value) -> list[Value]:
         op, padding, body = self.op, self.padding, self.body
         padding.bind(body.inputs[0], op.Reshape(index, list(body.inputs[0].dims)))
         padding.bind(body.inputs[1], op.Reshape(op.constant(True), list(body.inputs[1].dims)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trtready.graph import Graph, Node, Value, dims, dtypes
 from trtready.graph.dims import Dim, Symbol
 from trtready.graph.flow import dependents, states
-from trtready.repair.builder import Builder, Operand
+from trtready.repair.builder import Builder
 from trtready.shapes.registry import items_of
 
 
@@ -23,10 +23,14 @@ def one_pass(op: Builder, body: Graph, index: Value, state: Sequence[Value]) -> 
 
 
 def new_loop(
-    op: Builder, trips: Operand, condition: Value | None, state: Sequence[Value], body: Callable[..., Sequence[Value]]
+    op: Builder,
+    trips: Value | None,
+    condition: Value | None,
+    state: Sequence[Value],
+    body: Callable[..., Sequence[Value]],
 ) -> list[Value]:
     """`body(index, *state)` gives the condition, the next state, and the scan outputs."""
-    return op.loop(trips, is_true(op, condition), state, lambda index, _, *now: body(index, *now))
+    return op.changing_loop(trips, is_true(op, condition), state, lambda index, _, *now: body(index, *now))
 
 
 def step_of(before: Value, after: Value) -> int | None:

@@ -15,7 +15,7 @@ from typing import NoReturn
 from trtready.graph import Graph, Node, Value, dims, dtypes
 from trtready.graph.copy import copy_node
 from trtready.graph.dims import Dim, Symbol
-from trtready.graph.flow import branches, from_contents, read_by, size_operands
+from trtready.graph.flow import ENDLESS, branches, from_contents, read_by, size_operands
 from trtready.repair.builder import Builder
 from trtready.repair.formulas import END, clamped, known, lowest, size, trailing
 from trtready.repair.formulas.measuring import Ruler, upper_bound
@@ -117,11 +117,15 @@ class Padding:
 
     def _note_windows(self, node: Node) -> None:
         """`x[i:i+3]` is never longer than 3, wherever it is cut short."""
+        if node.optional(4) and min(node[4].ints or [0]) < 1:
+            return
         axes = node[3].ints if node.optional(3) else range(len(node[1].items or ()))
         for axis, start, end in zip(axes or (), node[1].items or (), node[2].items or (), strict=False):
             width, dim = dims.resolve(end - start), dims.resolve(node.output.dims[axis])
             if not self._varies(width) and self._varies(dim) and dims.at_least(start, 0) and dims.at_least(width, 0):
                 self.capacities[dim] = width
+            elif self._varies(dim) and isinstance(start, int) and -ENDLESS < start < 0:
+                self.capacities[dim] = -start
 
     def _gather(self, old: Value, padded: Value, positions: Positions) -> Value:
         op = self.op

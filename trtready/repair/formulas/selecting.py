@@ -22,15 +22,21 @@ def as_mask(op: Builder, x: Value) -> Value:
     return x if x.dtype == dtypes.BOOL else op.Not(op.Equal(x, 0))
 
 
-def placed(op: Builder, slots: Value, count: Value) -> Value:
+def fenced(op: Builder, count: Value) -> Value:
+    """The same int64 numbers, which TensorRT now computes as data and does not trace back as shape arithmetic."""
+    return op.Squeeze(op.CumSum(op.Unsqueeze(op.cast(count, dtypes.INT64), [0]), 0), [0])
+
+
+def placed(op: Builder, slots: Value, count: Value, most: Value | None = None) -> Value:
     """The positions, as int64, of the vector's elements 1 up to `count`. Its other elements are 0.
 
-    All the zeros write to one spare slot, which is dropped.
+    All the zeros write to one spare slot, which is dropped. `most` is a bound on the count.
     """
     length = size(op, slots, 0)
     room = op.full([op.Add(length, 1)], 0, dtypes.INT32)
     positions = part(op, op.ScatterElements(room, slots, steps(op, length)), 0, 1)
-    return op.cast(part(op, positions, 0, 0, op.cast(count, dtypes.INT64)), dtypes.INT64)
+    positions = part(op, positions, 0, 0, most) if most else positions
+    return op.cast(part(op, positions, 0, 0, fenced(op, count)), dtypes.INT64)
 
 
 def running_total(op: Builder, counts: Value) -> Value:
@@ -42,7 +48,7 @@ def hits(op: Builder, mask: Value) -> Value:
     """Where a boolean vector is true."""
     ones = op.cast(mask, dtypes.INT32)
     totals = running_total(op, ones)
-    return placed(op, op.Mul(part(op, totals, 0, 1), ones), part(op, totals, 0, -1))
+    return placed(op, op.Mul(part(op, totals, 0, 1), ones), op.Gather(totals, size(op, ones, 0)))
 
 
 def non_zero(op: Builder, mask: Value) -> Value:

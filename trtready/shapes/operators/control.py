@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from trtready.graph import Container, Graph, Node, Value, dims, dtypes
+from trtready.graph import Container, Node, Value, dims, dtypes
 from trtready.graph.dims import Dim
+from trtready.graph.flow import runs_to_the_end, scan_outputs, states, trip_count
 from trtready.graph.load import claim_of, container_of
 from trtready.shapes.registry import Out, Unknown, axis_of, infers, known_ints, with_size
 from trtready.shapes.solver import ShapeError, Solver
@@ -51,9 +52,12 @@ def _one_of(a: Value, b: Value, data: bool, solver: Solver) -> Out:
         return Out(None, a.dtype or b.dtype)
     sizes: list[Dim | Unknown] = []
     for dim, x, y in zip(shape, a.dims, b.dims, strict=True):
-        high = max(dims.bounds(x)[1], dims.bounds(y)[1])
+        x, y = dims.resolve(x), dims.resolve(y)
+        inner = solver.is_local(x) or solver.is_local(y)
+        high = max(dims.bounds(x)[1], dims.bounds(y)[1]) if inner else dims.maximum(x, y)
         sizes.append(Unknown(data or dims.from_data(x) or dims.from_data(y), 0, high) if dim is None else dim)
-    return Out(sizes, a.dtype or b.dtype)
+    agreed = a.items == b.items and a.shape == b.shape and not any(map(solver.is_local, a.items or ()))
+    return Out(sizes, a.dtype or b.dtype, a.items if agreed else None)
 
 
 @infers("If")
@@ -64,9 +68,15 @@ def if_(node: Node, solver: Solver) -> list[Out]:
     return [_one_of(a, b, node[0].from_data, solver) for a, b in zip(then, otherwise, strict=True)]
 
 
-def _final(initial: Value, last: Value, solver: Solver) -> Out:
-    out = _one_of(initial, last, True, solver)
-    return out._replace(shape=out.shape and [Unknown(True) if isinstance(n, Unknown) else n for n in out.shape])
+def _is_outer(value: Value, solver: Solver) -> bool:
+    return value.shape is not None and not any(solver.is_local(dims.resolve(dim)) for dim in value.shape)
+
+
+def _final(initial: Value, last: Value, starts: bool, solver: Solver) -> Out:
+    same = starts and not (initial.container or last.container) and initial.shape != last.shape
+    out = _one_of(last if same and _is_outer(last, solver) else initial, last, True, solver)
+    sizes = out.shape and [Unknown(True) if isinstance(n, Unknown) else n for n in out.shape]
+    return out._replace(shape=sizes, items=None)
 
 
 def _stacked(value: Value, count: Dim | Unknown, axis: int, solver: Solver) -> Out:
@@ -76,41 +86,53 @@ def _stacked(value: Value, count: Dim | Unknown, axis: int, solver: Solver) -> O
     return Out(sizes, value.dtype)
 
 
-def runs_to_the_end(node: Node) -> bool:
-    """Whether a Loop makes every pass that its trip count allows."""
-    body, condition = node.attrs["body"], node.optional(1)
-    if condition is None:
-        return True
-    return condition.items == (1,) and (body.outputs[0] is body.inputs[1] or body.outputs[0].items == (1,))
+def surely_positive(dim: Dim, solver: Solver) -> bool:
+    """Given that inputs are empty only along the axes where the user said so."""
+    dim = dims.resolve(dim)
+    filled = [s for s in dims.symbols_of(dim) if s.origin == "input" and s.low == 0 and s not in solver.may_be_empty]
+    return dims.at_least(dims.substitute(dim, {symbol: dims.lifted(symbol) + 1 for symbol in filled}), 1)
+
+
+def most_passes(loop: Node) -> Dim | None:
+    trips = trip_count(loop)
+    return dims.maximum(dims.resolve(trips.items[0]), 0) if trips is not None and trips.items else None
+
+
+def surely_starts(loop: Node, solver: Solver) -> bool:
+    """Whether a Loop makes its first pass."""
+    most, condition = most_passes(loop), loop.optional(1)
+    allowed = trip_count(loop) is None or (most is not None and surely_positive(most, solver))
+    return allowed and (condition is None or condition.items == (1,))
 
 
 @infers("Loop")
 def loop(node: Node, solver: Solver) -> list[Out]:
-    body: Graph = node.attrs["body"]
-    carried, trips = [node[index] for index in range(2, len(node.inputs))], node.optional(0)
-    most = dims.maximum(trips.items[0], 0) if trips is not None and trips.items else None
-    count = (
-        most
-        if most is not None and runs_to_the_end(node)
-        else Unknown(True, 0, dims.INFINITY if most is None else most)
-    )
-    results = body.outputs[1:]
-    finals = [_final(initial, last, solver) for initial, last in zip(carried, results, strict=False)]
-    return finals + [_stacked(value, count, 0, solver) for value in results[len(carried) :]]
+    most, starts = most_passes(node), surely_starts(node, solver)
+    count = Unknown(True, 0, dims.INFINITY if most is None else most)
+    finals = [_final(initial, last, starts, solver) for initial, _, last in states(node)]
+    stacks = [
+        _stacked(value, most if most is not None and runs_to_the_end(node) else count, 0, solver)
+        for value in scan_outputs(node)
+    ]
+    if not starts:  # After no pass, ONNX Runtime gives 0 for every size that is not a number.
+        for index, out in enumerate(stacks):
+            sizes = out.shape and [out.shape[0], *(n if isinstance(n, int) else Unknown(True) for n in out.shape[1:])]
+            stacks[index] = out._replace(shape=sizes)
+    return finals + stacks
 
 
 @infers("Scan")
 def scan(node: Node, solver: Solver) -> list[Out]:
     inputs, results = list(node), node.attrs["body"].outputs
-    states = len(inputs) - node.attrs["num_scan_inputs"]
-    axes = node.attrs.get("scan_input_axes") or [0] * (len(inputs) - states)
-    lengths = [value.dims[axis] for value, axis in zip(inputs[states:], axes, strict=True) if value.shape]
+    carried = len(inputs) - node.attrs["num_scan_inputs"]
+    axes = node.attrs.get("scan_input_axes") or [0] * (len(inputs) - carried)
+    lengths = [value.dims[axis] for value, axis in zip(inputs[carried:], axes, strict=True) if value.shape]
     for length in lengths[1:]:
         solver.equal(lengths[0], length)
     count = lengths[0] if lengths else Unknown(True)
-    axes = node.attrs.get("scan_output_axes") or [0] * (len(results) - states)
-    finals = [_final(initial, last, solver) for initial, last in zip(inputs[:states], results, strict=False)]
-    return finals + [_stacked(value, count, axis, solver) for value, axis in zip(results[states:], axes, strict=True)]
+    axes = node.attrs.get("scan_output_axes") or [0] * (len(results) - carried)
+    finals = [_final(initial, last, False, solver) for initial, last in zip(inputs[:carried], results, strict=False)]
+    return finals + [_stacked(value, count, axis, solver) for value, axis in zip(results[carried:], axes, strict=True)]
 
 
 def _sequence(dtype: int, element: Loose, length: Dim | None) -> Out:
@@ -164,7 +186,7 @@ def split_to_sequence(node: Node, solver: Solver) -> Out:
         return _sequence(x.dtype, None, None)
     axis = axis_of(node.attrs.get("axis", 0), x.rank)
     whole, head, tail = x.dims[axis], x.dims[:axis], x.dims[axis + 1 :]
-    if split is None:
+    if split is None or (split.shape == () and split.ints == [1]):  # For a step of 1, ONNX Runtime heeds keepdims.
         return _sequence(x.dtype, (*head, *([1] if node.attrs.get("keepdims", 1) else []), *tail), whole)
     lengths = known_ints(split)
     if split.shape == () and lengths:
@@ -211,6 +233,8 @@ def optional_get_element(node: Node, solver: Solver) -> Out:
     x = node[0]
     if x.container is None:
         return Out(x.shape, x.dtype)
+    if x.container.kind != "sequence" and x.made_by("Optional") and x.container.length == 0:
+        raise ShapeError("reads an optional that holds nothing")
     if x.container.kind == "optional":
         return Out(_named(x.container.element), x.dtype)
     return _sequence(x.dtype, x.container.element, x.container.length if x.container.kind == "sequence" else None)
