@@ -154,11 +154,11 @@ def time_cuda_provider(model: Draft, tf32: bool, feed: Feed, method: Method) -> 
 
 
 def time_cpu_provider(model: Draft, feed: Feed, seconds: float) -> Samples:
-    """The first run is a warm-up, unless it takes all the time that there is."""
+    """The first run is a warm-up, unless it is so long that a second would not be brief."""
     session = open_session(model)
     given = {entry.name: feed[entry.name] for entry in session.get_inputs()}
     times: list[float] = []
-    while sum(times) < seconds:
+    while sum(times) < seconds or (len(times) == 1 and times[0] < 20 * seconds):
         before = time.perf_counter()
         session.run(None, given)
         times.append(time.perf_counter() - before)
