@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.rules.forms import check
-from tests.support import assert_left_alone, model, normal, prepared, run_reference
+from tests.support import assert_left_alone, assert_same, model, normal, prepared, run_reference
 
 
 def against_numpy(rule, proto, **given):
@@ -38,3 +38,10 @@ def test_unusual_short_time_transforms(parts, window):
 def test_the_usual_short_time_transform_is_left_alone():
     proto = model("(float[1,40,1] x) => (float y) { y = STFT(x, step, w) }", step=3, w=np.hanning(8).astype("f"))
     assert assert_left_alone("unusual_stft", proto).ops == ["STFT"]
+
+
+@pytest.mark.parametrize("opset", [17, 29])
+def test_a_hamming_window_keeps_the_coefficients_of_its_opset(opset):
+    proto = model("(float[8] x) => (float y) { w = HammingWindow(eight) y = Mul(w, x) }", opset, eight=8)
+    feed = {"x": np.ones(8, "f")}
+    assert_same(prepared(proto).run(feed), run_reference(proto, feed))

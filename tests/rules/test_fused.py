@@ -75,9 +75,19 @@ def test_matmuls(attributes):
         ("ParametricSoftplus<alpha=2.0, beta=0.5>(x)", "n"),
         ('@CDist<metric="euclidean">(x, w)', "n,4"),
         ("@ExpandDims(x, axis)", "n,4"),
+        ("@Pad(x, pads)", "n,4"),
         ("@Inverse(x)", "n,3,3"),
     ],
 )
 def test_twins(node, shape):
     """The parser takes a few of these itself. They are rewritten all the same, so that their shapes are known."""
-    check("nonstandard_twin", fused(f"t = {node} y = @QuickGelu(t)", f"float[{shape}] x", opset=9), rtol=1e-3)
+    check(
+        "nonstandard_twin",
+        fused(f"t = {node} y = @QuickGelu(t)", f"float[{shape}] x", opset=9, pads=[0, 1, 0, 2]),
+        rtol=1e-3,
+    )
+
+
+@pytest.mark.parametrize("attributes", ["across_channels=1", "normalize_variance=0"])
+def test_caffe_attributes_become_axes(attributes):
+    check("caffe_normalisation", fused(f"y = MeanVarianceNormalization<{attributes}>(x)", "float[n,2,m,4] x", opset=7))

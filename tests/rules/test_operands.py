@@ -111,3 +111,24 @@ def test_slopes_with_too_many_axes_move_to_the_channels():
     proto = model("(float[n,4] x) => (float y) { y = PRelu(x, s) }", s=slope)
     check("channel_slope", proto, lambda x: np.where(x < 0, x * slope.ravel(), x))
     assert_left_alone("channel_slope", model("(float[2,4,4,4] x) => (float y) { y = PRelu(x, s) }", s=slope))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """y = If(c) <then_branch = a () => (float16[n] p) { p = Abs(x) },
+            else_branch = b () => (float16[n] q) { f = Cast<to=TYPE>(x) q = Abs(f) }>""",
+        """y = Loop(trips, on, x) <body = pass (int64 i, bool go, float16[n] old) => (bool again, float16[n] new) {
+            again = Identity(go) f = Cast<to=TYPE>(old) new = Abs(f) }>""",
+    ],
+)
+def test_subgraphs_get_one_type(body):
+    text = f"(float16[n] x, bool c) => (float16[n] y) {{ {body} }}"
+    check("mixed_subgraph_types", model(text.replace("TYPE", "1"), trips=500, on=True), lambda x, c: abs(x))
+    assert_left_alone("mixed_subgraph_types", model(text.replace("TYPE", "10"), trips=500, on=True))
+
+
+def test_a_root_of_integers_is_a_float_where_the_file_says_so():
+    text = "(uint8[n] x) => ({} y) {{ k = Cast<to=7>(x) y = Pow(k, half) }}"
+    check("fractional_power_of_integers", model(text.format("float"), half=np.float32(0.5)), lambda x: x**0.5)
+    assert_left_alone("fractional_power_of_integers", model(text.format("int64"), half=np.float32(0.5)))

@@ -48,3 +48,8 @@ def test_the_usual_resize_is_left_alone():
 def test_a_signal_is_sampled():
     proto = model("(float[n,2,m] x, float[n,5,1] grid) => (float y) { y = GridSample(x, grid) }")
     check("one_dimensional_grid", proto, lambda **inputs: run_reference(proto, inputs))
+
+
+def test_an_antialiased_image_is_rounded_as_pillow_rounds():
+    text = '(uint8[n,2,16,16] x) => (uint8 y) { y = Resize<mode="linear", antialias=1>(x, , scales) }'
+    check("unusual_resize", model(text, scales=np.float32([1, 1, 0.5, 0.5])), n=1)

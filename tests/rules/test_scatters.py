@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.rules.forms import check, integers
-from tests.support import assert_left_alone, assert_repairs, model, normal, prepared
+from tests.support import assert_left_alone, assert_repairs, build_faults, model, normal, prepared
 
 REDUCTIONS = ["add", "mul", "max", "min", "mean"]
 
@@ -24,11 +24,13 @@ def test_elements_are_combined(axis):
     assert_left_alone("reducing_scatter", model(text), target="tensorrt")
 
 
-def test_a_scatter_of_real_size_stays_linear():
+def test_a_scatter_of_real_size_builds_and_runs():
     text = """(float[50000,8] x, int64[200000,1] k, float[200000,8] u) => (float y) {
         y = ScatterND<reduction="add">(x, k, u) }"""
     x, k, u = normal(50000, 8), integers(0, 500, 200000, 1) ** 2 % 50000, normal(200000, 8)
-    (got,) = prepared(model(text)).run({"x": x, "k": k, "u": u})
+    result = prepared(model(text))
+    assert result.ops.count("Loop") == 2 and not build_faults(result.path, result.profiles)
+    (got,) = result.run({"x": x, "k": k, "u": u})
     np.add.at(x, k[:, 0], u)
     np.testing.assert_allclose(got, x, atol=1e-3)
 

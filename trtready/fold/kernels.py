@@ -100,7 +100,9 @@ def run_reference(node: Node, opsets: dict[str, int]) -> list[Any]:
     proto = onnx.NodeProto()
     write_node(node, proto)
     feed = {name: value.const for name, value in zip(proto.input, node.inputs, strict=True) if value}
-    evaluator = ReferenceEvaluator(proto, opsets={**opsets, "": schemas.LATEST})
+    # The newest HammingWindow has other defaults, and is told apart by the coefficients that reading gave it.
+    older = node.op == "HammingWindow" and "alpha" not in node.attrs
+    evaluator = ReferenceEvaluator(proto, opsets={**opsets, "": schemas.NEWEST if older else schemas.LATEST})
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         return list(evaluator.run(None, feed))

@@ -35,7 +35,7 @@ _OLD_BROADCASTING = frozenset(
 )
 _CHANGED = frozenset(
     {*_NOW_INPUTS, *_REMOVED_OPS, "BatchNormalization", "CastLike", "GridSample", "GroupNormalization", "Hardmax"}
-    | {"LogSoftmax", "Resize", "RoiAlign", "Softmax"}
+    | {"HammingWindow", "LogSoftmax", "Resize", "RoiAlign", "Softmax"}
 )
 
 
@@ -76,6 +76,8 @@ def upgrade(node: Node, version: int, op: "Builder") -> list[Value] | None:
             attrs["num_outputs"] = len(node.outputs)
         case "GridSample" if attrs.get("mode") in ("bilinear", "bicubic"):
             attrs["mode"] = attrs["mode"].removeprefix("bi")
+        case "HammingWindow" if version > schemas.NEWEST:
+            node.attrs = {"alpha": 0.54, "beta": 0.46, "periodic": 0} | attrs
         case "RoiAlign" if version < 16:
             attrs.setdefault("coordinate_transformation_mode", "output_half_pixel")
         case "Softmax" | "LogSoftmax" | "Hardmax" if version < 13:

@@ -13,6 +13,8 @@ from trtready.repair.builder import Builder, Operand
 from trtready.repair.rule import Decline
 
 END = 2**63 - 1
+_MOST_UNROLLED = 1024
+"""TensorRT's build time doubles with each unrolled step that gathers from the step before."""
 _HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
 
 
@@ -97,8 +99,8 @@ def floor_divide(op: Builder, a: Value, b: Operand) -> Value:
 
 
 def doubling(op: Builder, count: Value, state: Sequence[Value], step: Callable[..., Sequence[Value]]) -> list[Value]:
-    """Apply `step(offset, *state)` for each offset 1, 2, 4... below `count`: a Loop only if the count is dynamic."""
-    if count.ints is not None:
+    """Apply `step(offset, *state)` for each offset 1, 2, 4... below `count`: in a Loop, unless they are few."""
+    if count.ints is not None and count.ints[0] <= _MOST_UNROLLED:
         for power in range(max(count.ints[0] - 1, 0).bit_length()):
             state = step(op.constant(1 << power), *state)
         return list(state)

@@ -107,7 +107,7 @@ def fused_matmul(node: Node, op: Builder) -> Value:
 
 
 @rule(
-    microsoft("BiasAdd BiasSoftmax CDist ExpandDims GatherND GridSample Inverse Range Trilu"),
+    microsoft("BiasAdd BiasDropout BiasSoftmax CDist ExpandDims GatherND GridSample Inverse Pad Range Trilu"),
     "Affine Crop DynamicSlice ImageScaler ParametricSoftplus Scale ScaledTanh",
     kind="rounding",
     phase=Phase.MEND,
@@ -115,8 +115,8 @@ def fused_matmul(node: Node, op: Builder) -> Value:
 def nonstandard_twin(node: Node, op: Builder) -> Value | list[Value]:
     """An operator that only ONNX Runtime has, or that ONNX dropped long ago, is written in standard ones.
 
-    These are Affine, BiasAdd, BiasSoftmax, CDist, Crop, DynamicSlice, ExpandDims, ImageScaler, Inverse (up to 32 rows),
-    ParametricSoftplus, Scale and ScaledTanh, and ONNX Runtime's own GatherND, GridSample, Range and Trilu.
+    These are Affine, BiasAdd, BiasDropout, BiasSoftmax, CDist, Crop, DynamicSlice, ExpandDims, ImageScaler, Inverse
+    (up to 32 rows), ParametricSoftplus, Scale and ScaledTanh, and its own GatherND, GridSample, Pad, Range and Trilu.
     """
     x, attrs, name = node[0], node.attrs, schemas.split(node.op)[1]
     match name:
@@ -124,6 +124,9 @@ def nonstandard_twin(node: Node, op: Builder) -> Value | list[Value]:
             return op.Add(op.Mul(x, attrs.get("alpha", 1.0)), attrs.get("beta", 0.0))
         case "BiasAdd":
             return plus(op, *node)
+        case "BiasDropout":
+            kept, *mask = op.multi("Dropout", len(node.outputs), op.Add(x, node[1]), *operands(node, 5)[3:], **attrs)
+            return [plus(op, kept, node.optional(2)), *mask]
         case "BiasSoftmax":
             flat = op.Flatten(op.Add(x, node[1]), axis=attrs.get("axis", 1))
             return op.Reshape(op.Softmax(flat), op.Shape(x))
@@ -146,6 +149,9 @@ def nonstandard_twin(node: Node, op: Builder) -> Value | list[Value]:
             return op.Add(op.Mul(x, attrs.get("scale", 1.0)), [[[shift]] for shift in attrs.get("bias", [0.0])])
         case "Inverse":
             return inverse(op, x)
+        case "Pad":
+            fill = node.optional(2)
+            return op.Pad(x, op.Reshape(node[1], [-1]), fill and op.scalar(fill), **attrs)
         case "ParametricSoftplus":
             return op.Mul(op.Softplus(op.Mul(x, attrs["beta"])), attrs["alpha"])
         case "Range":
@@ -155,3 +161,15 @@ def nonstandard_twin(node: Node, op: Builder) -> Value | list[Value]:
         case "ScaledTanh":
             return op.Mul(op.Tanh(op.Mul(x, attrs["beta"])), attrs["alpha"])
     return op.multi(name, 1, *node.inputs, **attrs)
+
+
+@rule("MeanVarianceNormalization", kind="rounding", phase=Phase.MEND)
+def caffe_normalisation(node: Node, op: Builder) -> Value | None:
+    """A MeanVarianceNormalization has Caffe's attributes, from before opset 9. They become axes."""
+    x, attrs = node[0], node.attrs
+    if not attrs.keys() & {"across_channels", "normalize_variance"}:
+        return None
+    axes = [axis for axis in range(x.rank) if axis != 1 or attrs.get("across_channels")]
+    if attrs.get("normalize_variance", 1):
+        return op.MeanVarianceNormalization(x, axes=axes)
+    return op.Sub(x, op.ReduceMean(x, axes))

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from trtready.graph import Model, Node, Value, dtypes
+from trtready.graph import Graph, Model, Node, Value, dtypes
 from trtready.graph.load import claim_of
 from trtready.repair.builder import Builder
 from trtready.repair.rule import Phase, model_rule, rule
+from trtready.shapes.bodies import slot_of
 from trtready.target.limit import names
 from trtready.target.operands import PLAIN, ill_typed, mixed_groups, needed_casts, types_of
 from trtready.target.operators import REDUCTIONS
@@ -80,6 +81,43 @@ def forbidden_operand_type(node: Node, op: Builder) -> list[Value] | None:
         node, [value and op.cast(value, casts.get(i, value.dtype)) for i, value in enumerate(node.inputs)]
     )
     return [op.cast(results[0], x.dtype), *results[1:]] if node.op in _SELECTING else results
+
+
+@rule("If Loop", kind="interpretation", phase=Phase.PATTERN)
+def mixed_subgraph_types(node: Node, op: Builder) -> list[Value] | None:
+    """The branches of an If give different types, or a Loop's state changes type, as after a float16 conversion.
+
+    Branches are cast to a common type, and a Loop's state back to the type that it started with.
+    """
+    if node.op == "If":
+        pairs = zip(*(graph.outputs for graph in node.subgraphs), strict=True)
+        wanted = [_common_type([a, b], op.model) if {a.dtype, b.dtype} <= PLAIN else 0 for a, b in pairs]
+    else:
+        wanted = [0, *(value.dtype if value.dtype in PLAIN else 0 for value in node.attrs["body"].inputs[2:])]
+
+    def casts(outputs: list[Value]) -> dict[int, int]:
+        pairs = enumerate(zip(outputs, wanted, strict=False))
+        return {i: to for i, (value, to) in pairs if to and value.dtype not in (0, to) and not value.container}
+
+    def mended(graph: Graph) -> Graph:
+        def body(*inputs: Value) -> list[Value]:
+            outputs, needed = op.inline(graph, inputs), casts(graph.outputs)
+            return [op.cast(value, needed.get(index, value.dtype)) for index, value in enumerate(outputs)]
+
+        return op.subgraph(list(map(slot_of, graph.inputs)), body)
+
+    wrong = {name: graph for name, graph in node.attrs.items() if isinstance(graph, Graph) and casts(graph.outputs)}
+    return op.redo(node, **{name: mended(graph) for name, graph in wrong.items()}) if wrong else None
+
+
+@rule("Pow", kind="interpretation", phase=Phase.MEND)
+def fractional_power_of_integers(node: Node, op: Builder) -> Value | None:
+    """A power of integers is declared a float, as in PyTorch, but ONNX would cut it to an integer. The base is cast."""
+    name, declared = node.output.name, op.model.declared_outputs
+    stated = claim_of(declared[name].type) if name in declared else op.model.claims.get(name)
+    if node[0].dtype not in dtypes.INTEGERS or stated is None or stated.dtype not in dtypes.FLOATS:
+        return None
+    return op.Pow(op.cast(node[0], stated.dtype), node[1])
 
 
 @model_rule(kind="interpretation", phase=Phase.PATTERN)

@@ -3,14 +3,14 @@
 from functools import reduce
 from typing import Any
 
-import numpy as np
-
 from trtready.graph import Node, Value, dtypes
 from trtready.repair.builder import Builder
 from trtready.repair.formulas import clamped, operands, single, size, trailing
+from trtready.repair.formulas.integers import limits
 from trtready.repair.formulas.windows import inside, taps
 from trtready.repair.rule import Decline, rule
 from trtready.target import windows
+from trtready.target.types import BYTES
 
 
 @rule(windows.unusual_resize, kind="rounding", general=True)
@@ -23,8 +23,8 @@ def unusual_resize(node: Node, op: Builder) -> Value:
     axes = [axis % x.rank for axis in attrs.get("axes", range(x.rank))]
     cropping, nearest = _coordinates(attrs) == "tf_crop_and_resize", attrs.get("mode", "nearest") == "nearest"
     result = x if nearest else single(op, x) if x.dtype in dtypes.FLOATS else op.cast(x, dtypes.FLOAT)
-    outside = []
-    for place, (axis, (count, scale)) in enumerate(zip(axes, _targets(node, op, axes), strict=True)):
+    outside, targets = [], list(enumerate(zip(axes, _targets(node, op, axes), strict=True)))
+    for place, (axis, (count, scale)) in reversed(targets):
         ends = (
             [op.cast(op.Gather(roi, place + side), dtypes.FLOAT) for side in (0, len(axes))] if roi and cropping else []
         )
@@ -37,14 +37,15 @@ def unusual_resize(node: Node, op: Builder) -> Value:
             result = taps(op, result, axis, op.cast(_nearest(op, sources, attrs), dtypes.INT64))
         else:
             result = _interpolate(op, result, axis, sources, scale, attrs)
+            if x.dtype in BYTES and attrs.get("antialias"):  # Pillow rounds after each axis, from the last on.
+                result = clamped(op, op.Floor(op.Add(result, 0.5)), *limits(x.dtype))
         if cropping:
             beyond = op.Or(op.Less(sources, 0), op.Greater(sources, op.cast(op.Sub(length, 1), dtypes.FLOAT)))
             outside.append(trailing(op, beyond, x.rank - axis - 1))
     if outside:
         result = op.Where(reduce(op.Or, outside), attrs.get("extrapolation_value", 0.0), result)
-    if x.dtype in (dtypes.INT8, dtypes.UINT8) and not nearest:
-        limits = np.iinfo(dtypes.to_numpy(x.dtype))
-        result = clamped(op, op.Round(result) if attrs.get("antialias") else result, limits.min, limits.max)
+    if x.dtype in BYTES and not nearest:
+        result = clamped(op, result, *limits(x.dtype))
     return op.cast(result, x.dtype)
 
 
