@@ -1,3 +1,4 @@
+import shutil
 import sys
 
 import numpy as np
@@ -64,9 +65,18 @@ def test_a_check_that_was_skipped_runs_now_on_the_same_engine(prepare):
 
 def test_a_damaged_engine_is_built_again(prepare, models):
     prepare()
+    shutil.rmtree(models / "out")
     (engine,) = (models / "cache").rglob("model.engine")
     engine.write_bytes(engine.read_bytes()[:-1] + b"?")
     assert [(report.status, report.cached) for report in (prepare(), prepare())] == [("ready", False), ("ready", True)]
+
+
+def test_a_hit_mends_a_damaged_output_and_leaves_no_links(prepare, models):
+    prepare()
+    engine = models / "out/model.engine"
+    engine.write_bytes(engine.read_bytes()[:-1] + b"?")
+    assert prepare().cached
+    assert {path.stat().st_nlink for path in (models / "out").iterdir()} == {1}
 
 
 def test_a_failure_is_not_kept(prepare):

@@ -13,7 +13,7 @@ from trtready.backends.machine import RTX_CAPABILITIES
 from trtready.errors import InputError, MachineError
 from trtready.farm.gpus import GpuType
 from trtready.farm.plan import Job
-from trtready.farm.worker import run_job, unfinished
+from trtready.farm.worker import Worker, unfinished
 from trtready.report.builds import Build
 from trtready.version import __version__
 
@@ -79,7 +79,8 @@ def _on_node(job: Job, token: Path, version: str, has_gpu: bool) -> Build:
         return unfinished(job, folder, f"node {node} has trtready {__version__}: install {version} on every node")
     if not token.exists():
         return unfinished(job, folder, f"node {node} does not see {folder}: mount it at the same path on every node")
-    return run_job(job, folder, environment=None if has_gpu else {"CUDA_VISIBLE_DEVICES": "-1"})
+    with contextlib.closing(Worker(environment=None if has_gpu else {"CUDA_VISIBLE_DEVICES": "-1"})) as worker:
+        return worker.run(job, folder)
 
 
 @contextlib.contextmanager

@@ -6,11 +6,10 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 
 from trtready.backends import machine
-from trtready.backends.child import Child
 from trtready.backends.machine import RTX_CAPABILITIES, Gpu
 from trtready.errors import MachineError
 from trtready.farm.plan import Job
-from trtready.farm.worker import run_job, unfinished
+from trtready.farm.worker import Worker, unfinished
 from trtready.report.builds import Build
 
 
@@ -38,7 +37,7 @@ def run_here(jobs: Sequence[Job], folder: Path) -> Generator[Build]:
     gpus = machine.ask_driver().gpus if any(job.options.build for job in jobs) else []
     waiting = [(job, devices_for(job, gpus)) for job in jobs]
     ended: queue.SimpleQueue[Build] = queue.SimpleQueue()
-    children: dict[int, Child] = {}
+    workers = [Worker(device) for device in range(max(len(gpus), 1))]
     choosing = threading.Lock()
 
     def work(device: int) -> None:
@@ -46,14 +45,14 @@ def run_here(jobs: Sequence[Job], folder: Path) -> Generator[Build]:
             with choosing:
                 index = next((index for index, (_, devices) in enumerate(waiting) if device in devices), None)
                 if index is None:
-                    return
+                    return workers[device].close()
                 job, _ = waiting.pop(index)
             try:
-                ended.put(run_job(job, folder, device, started=lambda child: children.update({device: child})))
+                ended.put(workers[device].run(job, folder))
             except Exception as error:  # Every job must give a result, or the loop below would wait for ever.
                 ended.put(unfinished(job, folder, repr(error)))
 
-    for device in range(max(len(gpus), 1)):
+    for device in range(len(workers)):
         threading.Thread(target=work, args=(device,), daemon=True).start()
     try:
         for _ in jobs:
@@ -61,5 +60,5 @@ def run_here(jobs: Sequence[Job], folder: Path) -> Generator[Build]:
     finally:
         with choosing:
             waiting.clear()
-        for child in list(children.values()):
-            child.kill()
+        for worker in workers:
+            worker.stop()

@@ -1,8 +1,8 @@
-"""Run one job, here or on a Ray node, in a process of its own."""
+"""Run jobs in a child process, here or on a Ray node."""
 
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,24 +20,36 @@ def unfinished(job: Job, folder: Path, message: str = "") -> Build:
     return Build(job.name, str(job.model), job.options.precision, gpu, str(folder / job.name), "error", message)
 
 
-def run_job(
-    job: Job,
-    folder: Path,
-    device: int = 0,
-    environment: Mapping[str, str] | None = None,
-    started: Callable[[Child], None] | None = None,
-) -> Build:
-    """Whatever goes wrong is that build's result, and stops no other."""
-    build, began = unfinished(job, folder), time.perf_counter()
-    with Child(environment=environment) as child:
-        if started:
-            started(child)
+class Worker:
+    """Its process serves again after a hit in the cache. After real work, a new one gives the memory back."""
+
+    def __init__(self, device: int = 0, environment: Mapping[str, str] | None = None) -> None:
+        self._device, self._environment = device, environment
+        self._child: Child | None = None
+
+    def run(self, job: Job, folder: Path) -> Build:
+        """Whatever goes wrong is that build's result, and stops no other."""
+        build, began = unfinished(job, folder), time.perf_counter()
+        self._child = self._child or Child(environment=self._environment)
+        options = replace(job.options, output=build.folder, device=self._device)
         try:
-            _describe(build, child.call(_prepare, job, replace(job.options, output=build.folder, device=device)))
+            _describe(build, self._child.call(_prepare, job, options))
         except (TrtreadyError, ChildError) as error:
             build.message = " ".join(str(error).split())
-    build.seconds, build.node = time.perf_counter() - began, socket.gethostname()
-    return build
+        if not build.cached or options.surgery:
+            self.close()
+        build.seconds, build.node = time.perf_counter() - began, socket.gethostname()
+        return build
+
+    def stop(self) -> None:
+        """From another thread."""
+        if child := self._child:
+            child.kill()
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.close()
 
 
 def _prepare(job: Job, options: Options) -> Report:

@@ -16,13 +16,13 @@ from pathlib import Path
 
 from google.protobuf.message import EncodeError
 
-from trtready.backends.machine import Gpu, Machine, rtx_capabilities
+from trtready.backends.machine import Gpu, Machine, installed_version, rtx_capabilities
 from trtready.comparison.inputs import Arrays
 from trtready.errors import MachineError
 from trtready.graph.dtypes import Array
 from trtready.options import SPECS, path
 from trtready.pipeline.job import ENGINE, MODEL, Job
-from trtready.pipeline.store import Store, digest_of
+from trtready.pipeline.store import Store, digest_of, version_of
 from trtready.report import Engine, Report
 from trtready.report.codec import report_from_json, to_json
 from trtready.report.findings import Stage
@@ -35,9 +35,10 @@ class Cache:
 
     def __init__(self, job: Job, sources: Collection[Path]) -> None:
         self._job, self._store = job, Store()
-        self._sources = {source: _version_of(source) for source in sources}
+        self._sources = {source: version_of(source) for source in sources}
+        self._earlier = Path(job.report.folder or "")
         self._machine: Machine | None = None
-        self._key = self._engine_key = ""
+        self._key = self._engine_key = self._release = ""
         self._reused = self._adopted = False
         self.digests: dict[str, str] = {}
 
@@ -51,14 +52,13 @@ class Cache:
         try:
             if job.options.build:
                 self._machine = job.workers.machine.result()
-                job.workers.builder.gpu = self._machine.gpu
-                job.report.versions[self._machine.target] = job.workers.builder.version
+                self._release = installed_version(job.workers.target) or job.workers.builder.version
             self._key = self._model_key(hashes)
         except (MachineError, EncodeError):
             return False
         job.listener("Looking in the cache", None)
         with self._optional():
-            if found := self._store.fetch(self._key, job.staging):
+            if found := self._store.fetch(self._key, job.staging, self._earlier):
                 self.digests = found.digests
                 stored = report_from_json(found.text)
                 if not job.options.build or self._restore_engine(stored):
@@ -72,12 +72,12 @@ class Cache:
     def engine(self) -> Engine | None:
         """Put the engine for the staged model into the staging folder, if there is one."""
         self.digests, self._reused = self._model_digests(), False
-        return self._fetch_engine(self._job.report)
+        return self._fetch_engine(self._job.report, None)
 
     def keep(self) -> None:
         """Only a success is kept, and its model only if no check is left that another run might be able to make."""
         job, report = self._job, self._job.report
-        if not self._key or report.exit_status or any(_version_of(s) != was for s, was in self._sources.items()):
+        if not self._key or report.exit_status or any(version_of(s) != was for s, was in self._sources.items()):
             return
         with self._optional():
             if report.engine and not self._reused:
@@ -91,7 +91,7 @@ class Cache:
     def _restore_engine(self, stored: Report) -> bool:
         """An engine that was checked on a GPU must be that very engine. Any other can be built now."""
         job, on_gpu = self._job, self._gpu is not None
-        stored.engine, seconds = self._fetch_engine(stored), 0.0
+        stored.engine, seconds = self._fetch_engine(stored, self._earlier), 0.0
         if on_gpu:
             return stored.engine is not None and self.digests[ENGINE] == stored.hashes[ENGINE]
         if stored.engine is None:
@@ -107,18 +107,18 @@ class Cache:
                 job.record(Stage("engine_check", "skipped", self._machine.why_not))
         return stored.engine is not None
 
-    def _fetch_engine(self, report: Report) -> Engine | None:
+    def _fetch_engine(self, report: Report, earlier: Path | None) -> Engine | None:
         job, gpu = self._job, self._gpu
         target = job.workers.target
         self._engine_key = _digest(
             self._setting("engine", without="compute_capability"),
             [self.digests.get(name) for name in _MODEL_FILES],
             to_json(report.profiles),
-            job.report.versions.get(target),
+            self._release,
             rtx_capabilities(job.options, gpu) if target == "rtx" else str(gpu),
         )
         with self._optional():
-            if self._key and (found := self._store.fetch(self._engine_key, job.staging)):
+            if self._key and (found := self._store.fetch(self._engine_key, job.staging, earlier)):
                 self.digests |= found.digests
                 self._reused = True
                 return Engine(**json.loads(found.text) | {"gpu": gpu.name if gpu else None})
@@ -129,7 +129,7 @@ class Cache:
         job, report, fresh = self._job, self._job.report, self._job.report.stages
         stored.source.path, stored.source.from_folder = report.source.path, report.source.from_folder
         for field in dataclasses.fields(Report):
-            if field.name not in ("folder", "options", "versions", "hashes"):
+            if field.name not in ("folder", "options", "hashes"):
                 setattr(report, field.name, getattr(stored, field.name))
         report.stages = [dataclasses.replace(stage, seconds=0.0) for stage in stored.stages]
         report.files = [name for name in (*_MODEL_FILES, ENGINE) if name in stored.files]
@@ -171,6 +171,7 @@ class Cache:
             in_memory and hashlib.sha256(job.source.proto.SerializeToString(deterministic=True)).hexdigest(),
             [(feed.label, _arrays(feed.arrays)) for feed in job.feeds],
             job.report.versions,
+            self._release,
             str(gpu),
         )
 
@@ -194,11 +195,6 @@ class Cache:
             yield
         except OSError as error:
             self._job.note(f"The cache in {self._store.root} was not used: {error.strerror}.")
-
-
-def _version_of(source: Path) -> tuple[int, ...]:
-    status = source.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @functools.cache

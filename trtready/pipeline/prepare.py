@@ -20,7 +20,7 @@ from trtready.pipeline.graphwork import make_target
 from trtready.pipeline.job import ENGINE, Job, Listener, silent
 from trtready.pipeline.sources import ModelLike
 from trtready.pipeline.stages import graph_work, run_stages
-from trtready.pipeline.store import digest_of
+from trtready.pipeline.store import digest_of, source_digest
 from trtready.pipeline.triton import check_triton, deliver, model_name
 from trtready.pipeline.workers import Workers
 from trtready.render.html import to_html
@@ -49,16 +49,18 @@ def run_prepare(
     with ExitStack() as stack:
         staging = stack.enter_context(publish.staging_for(folder))
         workers = workers or stack.enter_context(Workers(target, options))
-        workers.start()
+        if not options.cache:
+            workers.start()
         job = _job(source, options, workers, staging, listener)
         report = job.report
         report.folder, report.source.from_folder = str(folder), publish.route(folder, source.path)
         cache = _cache(job, files) if options.cache else None
         hashing = cache or options.build or options.verify or options.benchmark
         named = _by_name("source", files) | _by_name("given", [*given, *map(Path, options.plugin)]) if hashing else {}
-        digests = {name: workers.threads.submit(digest_of, path) for name, path in named.items()}
-        logged = len(workers.builder.log) if options.build else 0
+        digests = {name: workers.threads.submit(source_digest, path) for name, path in named.items()}
+        logged = len(workers.log)
         if not (cache and cache.restore([digests[name].result() for name in _by_name("source", files)])):
+            workers.start()
             run_stages(job)
         known = cache.digests if cache and not report.exit_status else {}
         digests |= {
@@ -66,7 +68,7 @@ def run_prepare(
             for name in report.files
             if hashing and "/" not in name and name not in known
         }
-        if options.build and (log := workers.builder.log[logged:]):
+        if log := workers.log[logged:]:
             (staging / "tensorrt.log").write_text(log, encoding="utf-8", errors="backslashreplace")
             job.keep(staging / "tensorrt.log")
         hashes = {name: digest.result() for name, digest in digests.items()}

@@ -5,6 +5,7 @@ An entry is written under another name and renamed, and each file is checked aga
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -21,6 +22,7 @@ DEFAULT_LIMIT_MIB = 20 * 1024
 _MANIFEST = "manifest.json"
 _PARTIAL = "partial"
 _CHUNK = 1 << 20
+_SETTLED_NS = 10 * 10**9
 
 
 @dataclass
@@ -65,6 +67,24 @@ def digest_of(path: Path, copy: Path | None = None) -> str:
     return digest.hexdigest()
 
 
+def version_of(path: Path) -> tuple[int, ...]:
+    """It changes with every write, since no program can set a file's change time."""
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def source_digest(path: Path) -> str:
+    """A process hashes a file once, unless it was written so lately that another write could leave the same times."""
+    version = version_of(path)
+    is_settled = os.name == "posix" and time.time_ns() - version[-1] > _SETTLED_NS
+    return _remembered(path, version) if is_settled else digest_of(path)
+
+
+@functools.lru_cache(256)
+def _remembered(path: Path, version: tuple[int, ...]) -> str:
+    return digest_of(path)
+
+
 class Store:
     """Its methods raise OSError when the cache folder cannot be used."""
 
@@ -74,8 +94,11 @@ class Store:
         self.root = user_cache_path("trtready", appauthor=False)
         self._entries = self.root / "results"
 
-    def fetch(self, key: str, folder: Path) -> Entry | None:
-        """Copy an entry's files into the folder. A damaged entry is removed, and is a miss."""
+    def fetch(self, key: str, folder: Path, earlier: Path | None = None) -> Entry | None:
+        """Copy an entry's files into the folder. A damaged entry is removed, and is a miss.
+
+        A file that the folder `earlier` already has is linked from there instead, so it must not be written to.
+        """
         entry = self._entries / key
         if not entry.exists():
             return None
@@ -88,6 +111,8 @@ class Store:
                 manifest = json.loads(content)
                 for name, digest in manifest["files"].items():
                     copies.append(folder / name)
+                    if earlier and _links(earlier / name, folder / name, (entry / name).stat().st_size, digest):
+                        continue
                     if digest_of(entry / name, folder / name) != digest:
                         raise ValueError(name)
             except (OSError, ValueError):
@@ -153,6 +178,14 @@ class Store:
             if total > room:
                 _remove(entry)
                 total -= size
+
+
+def _links(old: Path, new: Path, size: int, digest: str) -> bool:
+    with contextlib.suppress(OSError):
+        if not old.is_symlink() and (old.stat().st_size, old.stat().st_nlink) == (size, 1) and digest_of(old) == digest:
+            new.hardlink_to(old)
+            return True
+    return False
 
 
 def _seal(key: str, content: str) -> str:

@@ -30,6 +30,11 @@ class Workers:
         if self._options.verify:
             _ = self.runtime
 
+    @property
+    def log(self) -> str:
+        """TensorRT's, if it was started."""
+        return self.builder.log if "builder" in vars(self) else ""
+
     @cached_property
     def machine(self) -> Future[Machine]:
         return self.threads.submit(probe, self.target, self._options)
