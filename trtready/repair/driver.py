@@ -129,7 +129,7 @@ class Driver:
             if not node.origin[0]:
                 node.origin = parent.origin
             node.rules = tuple(dict.fromkeys((*node.rules, *parent.rules, *self.active[-1:])))
-        return self._place(node)
+        return list(self._place(node))
 
     def inline(self, graph: Graph, known: dict[Value, Value]) -> list[Value]:
         for node in graph.nodes:

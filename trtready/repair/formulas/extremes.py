@@ -22,6 +22,17 @@ _SOME_OF_THEM = names(
 )
 
 
+def greatest(value: Value) -> tuple[float, Value | None]:
+    """A bound on the elements. For a sum over a dynamic axis, it is to be multiplied by the size of the tensor given."""
+    high, inner = extremes(value)[1], value
+    if math.isfinite(high) or value.dtype != dtypes.INT64 or value.sizes not in ((), (1,)):
+        return high, None
+    while node := inner.made_by("Cast", *_SOME_OF_THEM):
+        inner = node[0]
+    total = inner.made_by("CumSum", "ReduceSum")
+    return (max(extremes(total[0])[1], 0), total[0]) if total else (high, None)
+
+
 def extremes(value: Value, depth: int = _DEEPEST, seen: dict[Value, Interval] | None = None) -> Interval:
     seen = {} if seen is None else seen
     if value not in seen:

@@ -15,7 +15,7 @@ from trtready.graph.flow import (
 )
 from trtready.repair.builder import Builder
 from trtready.repair.formulas import lowest
-from trtready.repair.formulas.extremes import extremes
+from trtready.repair.formulas.extremes import greatest
 from trtready.repair.formulas.measuring import upper_bound
 from trtready.repair.rule import Phase, model_rule, rule
 from trtready.repair.rules.resampling import unusual_resize
@@ -98,12 +98,14 @@ def unbounded_size(model: Model, op: Builder) -> None:
         symbols = [dims.as_symbol(dims.resolve(item)) for item in source.items or original.items or ()]
         if loose.isdisjoint(symbols) or original.name in op.settings.shape_inputs:
             continue
-        high, readers = extremes(original)[1], source.consumers()
-        proven = high < min(ENDLESS, math.inf if limit is None else limit + 1)
+        (high, terms), readers = greatest(original), source.consumers()
+        proven = high < ENDLESS if limit is None else high <= limit and terms is None
         if not proven and (limit is None or source not in outermost):
             continue
         most = [(math.ceil(high) if proven else limit) if symbol in loose else ENDLESS for symbol in symbols]
         bound = edit.number(most if original.rank else most[0], original.dtype)
+        if proven and terms is not None:
+            bound = edit.add(source, "Mul", bound, edit.add(source, "Size", terms))
         source.items = original.items = None
         _reroute(readers, source, edit.add(source, "Min", source, bound))
         if not proven:
@@ -130,10 +132,11 @@ def _show_excess(model: Model, edit: "_Edit", excesses: list[Value], limited: se
     worst = add("ReduceMax", add("Concat", *flags, axis=0))
     outputs = model.graph.outputs
     if not any(map(shows, outputs)):
-        # One element does not fill two. The CumSum keeps the inputs from becoming shape tensors.
-        length = add("Add", add("Cast", add("CumSum", worst, edit.number(0)), to=dtypes.INT64), edit.number([1]))
-        worst = add("ReduceMax", add("Reshape", add("Expand", worst, length), edit.number([1])))
-    over = add("Cast", add("Squeeze", worst, edit.number([0])), to=dtypes.BOOL)
+        # Three elements do not make pairs. The CumSum keeps the inputs from becoming shape tensors.
+        length = add("Add", add("Cast", add("CumSum", worst, edit.number(0)), to=dtypes.INT64), edit.number([2]))
+        pairs = add("Reshape", add("Expand", worst, length), edit.number([-1, 2]))
+        worst = add("ReduceMax", pairs, keepdims=0)
+    over = add("Cast", add("Reshape", worst, edit.number([])), to=dtypes.BOOL)
     for index, value in enumerate(outputs):
         if value.dtype in dtypes.FLOATS | dtypes.SIGNED:
             mark = math.nan if value.dtype in dtypes.FLOATS else lowest(value.dtype)
