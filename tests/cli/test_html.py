@@ -66,7 +66,7 @@ def test_light_and_dark_differ(tmp_path):
 
 
 def test_a_report_on_100_000_nodes_stays_small():
-    blockers = [Blocker(f"node{i}", f"Op{i % 5000}", "A reason.", "A hint.") for i in range(100_000)]
+    blockers = [Blocker(f"node{i}", "Op", f"Reason {i % 5000}.", "A hint.") for i in range(100_000)]
     repairs = [Repair("a_rule", "exact", "A summary.", 100_000, [f"node{i}" for i in range(50)])]
     page = to_html(Report(status="blocked", blockers=blockers, repairs=repairs))
     assert len(page) < 200_000 and "4,900 causes" in page

@@ -109,3 +109,16 @@ def test_every_rule_has_a_page_and_a_test(request):
     tests = "".join(path.read_text() for path in request.config.rootpath.glob("tests/**/test_*.py"))
     assert [rule.name for rule in trtready.rules()] == list(all_rules())
     assert not [rule.name for rule in trtready.rules() if not rule.summary.endswith(".") or rule.name not in tests]
+
+
+LENGTH = """(float[1,1,n] x) => (float[] y) { e = Exp(x) \n s = ReduceSum<keepdims=0>(e) \n [count] c = Cast<to=7>(s)
+    r = Range(zero, c, one) \n f = Cast<to=1>(r) \n y = Sin(f) }"""
+
+
+def test_inputs_that_pass_the_size_limit_are_no_mismatch(prepare, tmp_path):
+    proto = model(LENGTH, zero=0, one=1)
+    report = prepare(proto, size_limit=64)
+    assert report.status == "ready" and any("passes --size-limit" in note for note in report.notes)
+    np.save(tmp_path / "long.npy", np.ones((1, 1, 100), np.float32))
+    report = prepare(proto, size_limit=64, inputs=tmp_path / "long.npy")
+    assert report.status == "blocked" and report.blockers[0].hint == "Raise --size-limit."

@@ -21,6 +21,18 @@ def test_a_target_with_a_free_size_is_changed_only_if_the_output_would_lose_its_
     )
 
 
+def test_a_batch_beside_computed_sizes_is_freed():
+    text = """(float[batch,n,6] x) => (float[] y) { n = Shape<start=1,end=2>(x) \n to = Concat<axis=0>(one, n, heads)
+        y = Reshape(x, to) }"""
+    proto = model(text, one=[1], heads=[2, 3])
+    assert_repairs("baked_batch", proto, {"x": normal(3, 5, 6)}, lambda feed: [feed["x"].reshape(3, 5, 2, 3)])
+
+
+def test_a_free_size_that_would_pin_the_batch_is_freed():
+    proto = model("(float[batch,n,4] x) => (float[] y) { r = Reshape(x, to) \n y = Add(x, r) }", to=[1, -1, 4])
+    assert_repairs("baked_batch", proto, {"x": normal(2, 3, 4)}, lambda feed: [2 * feed["x"]])
+
+
 def test_dynamic_batch_frees_a_static_model():
     proto = model("(float[1,2,3] x) => (float[1,6] y) { y = Reshape(x, to) }", to=[1, -1])
     x = normal(5, 2, 3)

@@ -35,11 +35,15 @@ class _Recipe:
 
 
 class Constants:
-    """`retiring` holds the nodes that are being replaced, whose use of a weight no longer counts."""
+    """`retiring` holds the nodes that are being replaced, whose use of a weight no longer counts.
+
+    `leaned_on_evaluator` says that onnx.reference folded one of the user's nodes, so it cannot vouch for the result.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self.grown = 0
+        self.leaned_on_evaluator = False
         self.retiring: list[Node] = []
 
     def from_items(self, node: Node) -> list[Value] | None:
@@ -97,6 +101,7 @@ class Constants:
             if read > (MOST_FORCED if force else _DEFERRED_BYTES):
                 return None
             results = kernels.run_reference(node, self.model.opsets)
+            self.leaned_on_evaluator |= not node.rules and output.dtype in dtypes.FLOATS
             pairs = zip(node.outputs, results, strict=False)
             return [Tensor.of(np.asarray(result).astype(dtypes.to_numpy(value.dtype))) for value, result in pairs]
         assert output.sizes is not None

@@ -1,5 +1,6 @@
 """The build stage: NVIDIA's parser and builder, with their complaints turned into the user's own names."""
 
+import re
 import time
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -11,6 +12,7 @@ from trtready.pipeline.graphwork import Work
 from trtready.pipeline.isolate import isolate, part_of, profiles_of
 from trtready.pipeline.job import ENGINE, Job
 from trtready.repair.findings import blocker_at
+from trtready.repair.rules.sizes import unbounded_sizes
 from trtready.report.findings import Blocker, ShapeRange, Stage
 from trtready.shapes.sizing import evaluate
 
@@ -127,6 +129,8 @@ class Build:
             suspects = [nodes[name] for name in fault.nodes if name in nodes][:_MOST_SUSPECTS]
             if "no answer in" in fault.message:
                 return [Blocker("", "", reason, "Allow more time with --timeout, or narrow the profile.")]
+            if re.search("checkVolume|bound >= 0", fault.message) and (unbounded := unbounded_sizes(work.model)):
+                return [_needs_a_bound(value) for value in unbounded]
             if not suspects and not blockers and work.model.graph.nodes:
                 shown = isolate(job, work, fault)
                 suspects = shown[-_MOST_SUSPECTS:][::-1]
@@ -149,6 +153,13 @@ def write_repro(job: Job, work: Work, nodes: list[Node]) -> None:
     if owners:
         part = part_of(work, owners)
         repro.of_blocker(job, part, profiles_of(work, part, job.report.profiles))
+
+
+def _needs_a_bound(size: Value) -> Blocker:
+    reason = "The builder needs a bound for this size, which is computed from data, and the graph gives none."
+    return _at_port(
+        size.name, size.node, reason, "Give one with --size-limit N. A run that passes it gives NaN, or fails."
+    )
 
 
 def _at_port(name: str, node: Node | None, reason: str, hint: str) -> Blocker:

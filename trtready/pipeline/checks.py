@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from trtready.backends.runtime import Provider, RunError
 from trtready.comparison import twins
-from trtready.comparison.compare import Tolerance, compare_all
+from trtready.comparison.compare import Tolerance, compare_all, is_float
 from trtready.comparison.inputs import Arrays, Feed
 from trtready.comparison.judge import Judge, Ruling
 from trtready.comparison.locate import Search
@@ -98,6 +100,15 @@ class Checks:
     ) -> Judge:
         sizes = sizes_at(self.work.model, self.work.plan.sizing, feed)
         return Judge(Search(subject, reference, Tolerance(self.tolerance.arithmetic), sizes), nudged, self.tolerance)
+
+    def passes_the_limit(self, feed: Feed, got: Arrays, want: Arrays) -> bool:
+        """Whether the outputs are the NaN by which a model says that a size went past `--size-limit`."""
+        floats = [name for name, array in want.items() if is_float(array) and name in got and got[name].size]
+        if self.job.options.size_limit is None or not floats or any(np.isnan(want[name]).all() for name in floats):
+            return False
+        if passes := all(np.isnan(got[name]).all() for name in floats):
+            self.job.note(f"A size passes --size-limit on {feed.label}, so the outputs there are NaN.")
+        return passes
 
     def in_profile(self, feed: Feed) -> bool:
         point = self.work.plan.sizing.point_of(feed.shapes)

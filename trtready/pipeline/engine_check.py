@@ -63,6 +63,8 @@ def check_engine(checks: Checks, engine: Path) -> None:
                 stage.status, stage.reason = "failed", f"the engine fails on {feed.label}: {error}"
                 job.report.status = "mismatch"
                 return
+            if not feed.real and checks.passes_the_limit(feed, got, want):
+                continue
             if random:
                 want = _repeatable(checks, want, theirs.run(feed.arrays)[1], random)
             ruling = _rule(checks, subject, reference, feed, got, want)

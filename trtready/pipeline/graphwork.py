@@ -18,7 +18,7 @@ from trtready.repair.rule import Phase, all_rules
 from trtready.report.findings import Blocker, Profile, Repair
 from trtready.shapes.declared import Declared, declare_inputs, given_ranges
 from trtready.shapes.profiles import Plan, plan_profiles
-from trtready.shapes.request import ENDS, Request, Shapes, read_request
+from trtready.shapes.request import ENDS, LARGEST, Request, Shapes, read_request
 from trtready.shapes.sizing import Sizing
 from trtready.shapes.solver import Solver
 from trtready.target import Target
@@ -145,18 +145,22 @@ def _finish(model: Model) -> None:
 
 
 def _loses_batch(work: Work) -> bool:
-    """Whether an output that is declared to start with the batch starts with a number."""
+    """Whether the model runs at one batch size only, or an output declared with the batch starts with a number."""
     batch = dims.as_symbol(work.declared.batch[0]) if work.declared.batch else None
     model = work.model
+    if batch is None or not work.driver.settings.may_hide_a_batch:
+        return False
+    sizing = Sizing(model, work.driver.solver)
+    if (
+        sizing.nearest(
+            dict.fromkeys(sizing.symbols, 64) | {batch: 6}, [batch], dict.fromkeys(sizing.symbols, (2, LARGEST))
+        )
+        is None
+    ):
+        return True
     for name, value in zip(model.output_names, model.graph.outputs, strict=True):
         stated = claim_of(model.declared_outputs[name].type).shape if name in model.declared_outputs else None
-        if (
-            batch
-            and stated
-            and stated[0] == batch.name
-            and value.shape
-            and isinstance(dims.resolve(value.dims[0]), int)
-        ):
+        if stated and stated[0] == batch.name and value.shape and isinstance(dims.resolve(value.dims[0]), int):
             return True
     return False
 

@@ -64,6 +64,13 @@ def _try(checks: Checks, stage: Stage, evidence: Evidence, feed: Feed, ours: Run
             return True
         _does_not_run(checks, stage, f"on {feed.label}: {error}")
         return False
+    if checks.passes_the_limit(feed, got, want):
+        if feed.real or not evidence.count:
+            stage.status, stage.reason = "failed", f"a size passes --size-limit on {feed.label}"
+            checks.job.report.blockers.append(
+                Blocker("", "", f"The prepared model gives NaN: {stage.reason}.", "Raise --size-limit.")
+            )
+        return stage.status != "failed"
     checks.keep(feed, got)
     label = reference.label
     if not all(error.passed for error in compare_all(got, want, checks.tolerance)):
@@ -71,7 +78,9 @@ def _try(checks: Checks, stage: Stage, evidence: Evidence, feed: Feed, ours: Run
             if meant := checks.by_the_book(checks.prepared_by_the_book, feed, want):
                 got = meant
                 checks.job.note("ONNX Runtime gives other values for the prepared model than onnx.reference does.")
-        elif meant := checks.by_the_book(checks.references.second_opinion, feed, got):
+        elif not checks.work.driver.constants.leaned_on_evaluator and (
+            meant := checks.by_the_book(checks.references.second_opinion, feed, got)
+        ):
             label, want = checks.references.second_opinion().label, meant
             checks.job.note("ONNX Runtime misreads the original: the prepared model follows onnx.reference.")
     nudged = None if _narrowing(checks) else checks.references.nudged

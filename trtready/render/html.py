@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from trtready.render import pictures
 from trtready.render.markup import Content, Markup, table, tag
-from trtready.render.terminal import KINDS, STAGE_TITLES, grouped, model_line
+from trtready.render.terminal import KINDS, STAGE_TITLES, grouped, model_line, operators
 from trtready.render.text import counted, plain, size
 from trtready.report import Report
 from trtready.report.findings import Boundary, OutputError
@@ -82,7 +82,7 @@ def _blockers(report: Report) -> Iterator[Markup]:
         first, (hint, _, script) = group[0], group[0].hint.partition("\n")
         yield tag(
             "article",
-            tag("h3", plain(first.op or first.tensor or "The model"), class_="failed"),
+            tag("h3", plain(operators(group) or first.tensor or "The model"), class_="failed"),
             _listed([blocker.node for blocker in group if blocker.node], len(group) if first.node else 0),
             tag("p", first.reason),
             tag("p", tag("strong", "What to do: "), hint),

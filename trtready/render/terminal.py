@@ -99,17 +99,22 @@ def _repair(repair: Repair) -> str:
 
 def grouped(blockers: list[Blocker]) -> list[list[Blocker]]:
     """By cause."""
-    groups: dict[tuple[str, str], list[Blocker]] = {}
+    groups: dict[str, list[Blocker]] = {}
     for blocker in blockers:
-        groups.setdefault((blocker.op, blocker.reason), []).append(blocker)
+        groups.setdefault(blocker.reason, []).append(blocker)
     return list(groups.values())
+
+
+def operators(group: list[Blocker]) -> str:
+    ops = list(dict.fromkeys(blocker.op for blocker in group))
+    return "/".join(ops[:_MOST_NAMES]) + "/..." * (len(ops) > _MOST_NAMES)
 
 
 def _blockers(blockers: list[Blocker]) -> Iterator[str]:
     groups, hinted = grouped(blockers), set()
     for first, *others in groups[:_MOST_ROWS]:
         names = _names([blocker.node for blocker in (first, *others)], len(others) + 1)
-        yield f"{first.op} {names}: {first.reason}".lstrip(" :")
+        yield f"{operators([first, *others])} {names}: {first.reason}".lstrip(" :")
         hint, *script = first.hint.split("\n")
         if hint not in hinted:
             yield from (f"  {line}" for line in (hint, *script))

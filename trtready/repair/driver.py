@@ -41,6 +41,7 @@ class Settings:
     `shape_inputs` are the inputs for whose values the user gave a range.
     `ranges` holds the least and greatest size over all profiles, for the dimensions that the user gave both for.
     `batch` is the dimension that constant Reshape targets may have baked in, with its size at export or 0.
+    `may_hide_a_batch` is set on meeting a target that only `free_every_batch` would change.
     `vouched` says that the user gave real inputs to check with, or waived the checks.
     """
 
@@ -52,6 +53,7 @@ class Settings:
     ranges: dict[Symbol, tuple[int, int]] = field(default_factory=dict)
     batch: tuple[Dim, int] | None = None
     free_every_batch: bool = False
+    may_hide_a_batch: bool = False
     vouched: bool = False
 
 

@@ -20,7 +20,7 @@ AUDIO: Range = (4000, 16000, 160000)
 CHANNELS: Range = (1, 3, 4)
 
 _BY_WORD = (
-    (r"batch|^[bn]$|^bs$", BATCH),
+    (r"batch|^bs?$", BATCH),
     (r"height|width|^[hw]$", IMAGE),
     (r"chan|^c$", CHANNELS),
     (r"samples|audio|wave", AUDIO),

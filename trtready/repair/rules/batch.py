@@ -1,8 +1,9 @@
 """A batch size that the export wrote into constants."""
 
-import math
+from collections.abc import Sequence
 
 from trtready.graph import Node, Value, dims
+from trtready.graph.dims import Dim
 from trtready.repair.builder import Builder
 from trtready.repair.rule import Phase, rule
 
@@ -12,37 +13,41 @@ def baked_batch(node: Node, op: Builder) -> Value | None:
     """A Reshape's target holds the batch size of the export, though the input's batch is dynamic.
 
     The target takes the real batch size. A target with a -1 runs at any batch, so it is changed only under
-    `--dynamic-batch`, or when an output that is declared with the batch would otherwise lose it.
+    `--dynamic-batch`, or when the model would otherwise run at one batch size only or lose an output's batch.
     The result is checked by running a batch, and its rows one by one through the original.
     """
-    x, target = node[0], node[1].ints
-    if op.settings.batch is None or not target or x.shape is None or 0 in target:
+    x, items, settings = node[0], node[1].items, op.settings
+    if settings.batch is None or not items or x.shape is None or 0 in x.dims or 0 in items[x.rank :]:
         return None
-    batch, exported = dims.resolve(op.settings.batch[0]), op.settings.batch[1]
-    holder = next((axis for axis, dim in enumerate(x.dims) if dims.exact_quotient(dim, batch) is not None), None)
-    if isinstance(batch, int) or holder is None or 0 in x.dims:
+    batch, exported = dims.resolve(settings.batch[0]), settings.batch[1]
+    target = [x.dims[axis] if size == 0 else size for axis, size in enumerate(items)]
+    if isinstance(batch, int) or any(set(dims.symbols_of(size)) & batch.symbols for size in target):
         return None
-    row, before = dims.exact_quotient(dims.product(x.dims), batch), dims.product(x.dims[:holder])
-    if -1 in target:
-        exported = (exported or 1) if op.settings.free_every_batch else 0
-    elif isinstance(row, int) and math.prod(target) % row == 0:
-        exported = math.prod(target) // row
-    else:
+    holder = next((axis for axis, dim in enumerate(x.dims) if type(dims.exact_quotient(dim, batch)) is int), None)
+    if holder is None or not isinstance(before := dims.product(x.dims[:holder]), int):
         return None
-    axis = _batch_axis(target, before, exported) if exported and isinstance(before, int) else None
-    per_row = dims.exact_quotient(x.dims[holder], batch)
-    if axis is None or not isinstance(per_row, int):
+    if -1 not in target:
+        found = dims.exact_quotient(dims.product(target) * batch, dims.product(x.dims))
+        exported = found if isinstance(found, int) else 0
+    axis = _batch_axis(target, before, exported or 1) if exported > 0 or -1 in target else None
+    if axis is None:
         return None
-    size = op.Mul(op.Div(op.dim(x, holder), per_row), target[axis] // exported)
-    return op.Reshape(x, [*target[:axis], size, *target[axis + 1 :]])
+    if -1 in target and not settings.free_every_batch:
+        settings.may_hide_a_batch = True
+        return None
+    per_row, size = dims.exact_quotient(x.dims[holder], batch), target[axis]
+    assert isinstance(per_row, int) and isinstance(size, int)
+    freed = op.Mul(op.Div(op.dim(x, holder), per_row), size // (exported or 1))
+    return op.Reshape(x, [op.Slice(node[1], [0], [axis]), freed, op.Slice(node[1], [axis + 1], [len(target)])])
 
 
-def _batch_axis(target: list[int], before: int, exported: int) -> int | None:
+def _batch_axis(target: Sequence[Dim], before: int, exported: int) -> int | None:
     """The target's axis that lies where the batch lay in memory."""
+    reach = 1
     for axis, size in enumerate(target):
-        if size == -1:
+        if not isinstance(size, int) or size < 1:
             return None
-        reach = math.prod(target[: axis + 1])
-        if size % exported == 0 and (reach > before or (math.prod(target[:axis]) == before)):
+        if size % exported == 0 and (reach == before or reach * size > before):
             return axis
+        reach *= size
     return None
