@@ -78,3 +78,9 @@ def test_a_singular_matrix_has_the_determinant_zero():
 
 def test_a_large_determinant_is_declined():
     assert "32 rows" in prepared(model("(float[40,40] x) => (float y) { y = Det(x) }")).work.blockers[0].reason
+
+
+def test_a_log_probability_near_zero_keeps_its_digits():
+    proto = model("(float[3] x) => (float y) { y = LogSoftmax(x) }")
+    tail = np.exp(-18.0) + np.exp(-20.0)
+    check("unguarded_exponential", proto, lambda x: x.astype("d") - 18 - tail, x=[18, 0, -2], atol=0)

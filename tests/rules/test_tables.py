@@ -44,7 +44,7 @@ def test_every_blocker_is_listed_in_one_run():
     text = """(float[2,3] x, int64[n] axes, uint8[9] file) => (float a, float b, uint8 c) {
         a = ReduceSum<keepdims=0>(x, axes) b = my.Own(x) c = ImageDecoder(file) }"""
     blockers = prepared(model(text, 21, {"my": 1})).work.blockers
-    assert {blocker.op for blocker in blockers} == {"ReduceSum", "my::Own", "ImageDecoder"}
+    assert {schemas.split(blocker.op)[1] for blocker in blockers} == {"ReduceSum", "Own", "ImageDecoder"}
 
 
 def test_nine_axes_block():

@@ -111,3 +111,14 @@ def test_a_half_precision_range_is_made_in_float32():
 
 def test_a_kernel_that_exists_is_left_alone():
     assert_left_alone("missing_kernel", model("(bool[2] a, int64[2] b) => (int64[2] y) { y = Where(a, b, b) }"))
+
+
+@pytest.mark.parametrize("node", ["Mean(x, x, n)", "GRU<hidden_size=3>(x, w, w, , lengths)"])
+def test_faulty_half_precision_is_avoided(node):
+    text = f"(float16[m,2,3] x) => (float16 y) {{ n = Abs(x) y = {node} }}"
+    check("faulty_in_half_precision", model(text, w=normal(1, 9, 3, dtype="e"), lengths=np.int32([2, 5])), atol=5e-3)
+
+
+def test_a_half_precision_gru_without_lengths_is_left_alone():
+    text = "(float16[4,2,3] x) => (float16 y) { y = GRU<hidden_size=3>(x, w, w) }"
+    assert_left_alone("faulty_in_half_precision", model(text, w=normal(1, 9, 3, dtype="e")))

@@ -100,9 +100,9 @@ def run_reference(node: Node, opsets: dict[str, int]) -> list[Any]:
     proto = onnx.NodeProto()
     write_node(node, proto)
     feed = {name: value.const for name, value in zip(proto.input, node.inputs, strict=True) if value}
-    # The newest HammingWindow has other defaults, and is told apart by the coefficients that reading gave it.
-    older = node.op == "HammingWindow" and "alpha" not in node.attrs
-    evaluator = ReferenceEvaluator(proto, opsets={**opsets, "": schemas.NEWEST if older else schemas.LATEST})
+    if node.op == "HammingWindow" and "alpha" not in node.attrs:  # From an opset whose coefficients were fixed.
+        proto.attribute.extend(map(onnx.helper.make_attribute, ("alpha", "beta"), (25 / 46, 21 / 46)))
+    evaluator = ReferenceEvaluator(proto, opsets={**opsets, "": schemas.LATEST})
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         return list(evaluator.run(None, feed))

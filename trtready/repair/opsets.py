@@ -77,7 +77,7 @@ def upgrade(node: Node, version: int, op: "Builder") -> list[Value] | None:
         case "GridSample" if attrs.get("mode") in ("bilinear", "bicubic"):
             attrs["mode"] = attrs["mode"].removeprefix("bi")
         case "HammingWindow" if version > schemas.NEWEST:
-            node.attrs = {"alpha": 0.54, "beta": 0.46, "periodic": 0} | attrs
+            node.attrs = {"alpha": 0.54, "beta": 0.46} | attrs
         case "RoiAlign" if version < 16:
             attrs.setdefault("coordinate_transformation_mode", "output_half_pixel")
         case "Softmax" | "LogSoftmax" | "Hardmax" if version < 13:

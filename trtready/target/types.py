@@ -3,8 +3,10 @@
 from trtready.graph import Node, Value, dtypes, schemas
 from trtready.target.cpu_kernels import NO_KERNEL
 from trtready.target.limit import ANY, limit, names
+from trtready.target.operators import no_importer
 
 BYTES = frozenset({dtypes.INT8, dtypes.UINT8})
+HALVES = frozenset({dtypes.FLOAT16, dtypes.BFLOAT16})
 NARROW = dtypes.INTEGERS - {dtypes.INT32, dtypes.INT64}
 QUANTISED = dtypes.KNOWN - dtypes.INTEGERS - dtypes.FLOATS - {dtypes.BOOL, dtypes.STRING}
 QUANTISERS = names("QuantizeLinear DequantizeLinear")
@@ -37,13 +39,15 @@ def data_of(node: Node) -> Value:
 @limit(ANY, types=[dtypes.DOUBLE], silent=True, hint="Export the model in float32.")
 def float64(node: Node) -> bool:
     """TensorRT has no float64, and would compute this in float32 without a word."""
+    if node.op in no_importer.ops:
+        return False
     return node.op != "Cast" or (node[0].dtype == dtypes.DOUBLE and not _is_blocked_before(node[0]))
 
 
 @limit(ANY, types=NARROW, hint="Cast to int32 or int64 before this node when you export the model.")
 def narrow_integers(node: Node) -> bool:
     """TensorRT computes with no integers but int32 and int64."""
-    if node.op in QUANTISERS or schemas.signature(node.op) is None:
+    if node.op in QUANTISERS or node.op in no_importer.ops or schemas.signature(node.op) is None:
         return False
     if node.op in ("Cast", "Shape", "Size"):
         return node[0].dtype in NARROW and not _is_native(node[0]) and not _is_blocked_before(node[0])
@@ -67,6 +71,14 @@ def operand_type(node: Node) -> bool:
     """TensorRT or ONNX Runtime has no kernel for this operator on this type."""
     dtype = data_of(node).dtype
     return node.op in REFUSED.get(dtype, ()) or node.op in _NO_KERNEL.get(dtype, ())
+
+
+@limit("ConvTranspose GRU LSTM Mean RNN", types=HALVES, silent=True, hint="Keep this node in float32.")
+def faulty_in_half_precision(node: Node) -> bool:
+    """TensorRT misreads a Mean in half precision, and cannot build some recurrent and transposed layers in it."""
+    if node.op in ("ConvTranspose", "GRU") and node[0].dtype == dtypes.BFLOAT16:
+        return True
+    return node.op == "Mean" or node.optional(4) is not None
 
 
 @limit(ANY, types=[dtypes.STRING], hint="Turn the strings into numbers outside the engine, and cut the graph there.")

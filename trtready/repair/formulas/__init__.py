@@ -11,11 +11,11 @@ from trtready.graph.dtypes import Array
 from trtready.graph.tensor import Tensor
 from trtready.repair.builder import Builder, Operand
 from trtready.repair.rule import Decline
+from trtready.target.types import HALVES
 
 END = 2**63 - 1
 _MOST_UNROLLED = 1024
 """TensorRT's build time doubles with each unrolled step that gathers from the step before."""
-_HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
 
 
 def operands(node: Node, count: int) -> list[Value | None]:
@@ -86,7 +86,7 @@ def clamped(op: Builder, x: Value, low: Operand, high: Operand) -> Value:
 
 def single(op: Builder, x: Value) -> Value:
     """Half precision as float32, for a formula whose steps would lose too much."""
-    return op.cast(x, dtypes.FLOAT) if x.dtype in _HALVES else x
+    return op.cast(x, dtypes.FLOAT) if x.dtype in HALVES else x
 
 
 def lowest(dtype: int) -> float:

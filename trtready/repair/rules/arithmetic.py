@@ -4,7 +4,7 @@ import math
 import string
 from functools import reduce
 
-from trtready.graph import Node, Value, dtypes, schemas
+from trtready.graph import Node, Value, dtypes
 from trtready.repair.builder import Builder
 from trtready.repair.formulas import doubling, known, single, size
 from trtready.repair.formulas.matrices import eliminate
@@ -19,15 +19,18 @@ _NEAR_ZERO = 0.25
 @rule("Log1p Expm1", kind="rounding")
 def near_zero_function(node: Node, op: Builder) -> Value:
     """TensorRT lacks Log1p and Expm1. Near zero, where the plain formula loses every digit, a series is used."""
-    x = single(op, node[0])
-    if node.op == "Log1p":
-        ratio = op.Div(x, op.Add(op.Mul(x, 0.5), 1))  # log(1 + x) is 2 atanh(ratio / 2).
-        near = op.Mul(ratio, _polynomial(op, op.Mul(ratio, ratio), [4.0**-k / (2 * k + 1) for k in range(5)]))
-        far = op.Log(op.Add(x, 1))
-    else:
-        near = op.Mul(x, _polynomial(op, x, [1 / math.factorial(k + 1) for k in range(7)]))
-        far = op.Sub(op.Exp(x), 1)
-    return op.cast(op.Where(op.Less(op.Abs(x), _NEAR_ZERO), near, far), node[0].dtype)
+    return op.cast((_log1p if node.op == "Log1p" else _expm1)(op, single(op, node[0])), node[0].dtype)
+
+
+def _log1p(op: Builder, x: Value) -> Value:
+    ratio = op.Div(x, op.Add(op.Mul(x, 0.5), 1))  # log(1 + x) is 2 atanh(ratio / 2).
+    near = op.Mul(ratio, _polynomial(op, op.Mul(ratio, ratio), [4.0**-k / (2 * k + 1) for k in range(5)]))
+    return op.Where(op.Less(op.Abs(x), _NEAR_ZERO), near, op.Log(op.Add(x, 1)))
+
+
+def _expm1(op: Builder, x: Value) -> Value:
+    near = op.Mul(x, _polynomial(op, x, [1 / math.factorial(k + 1) for k in range(7)]))
+    return op.Where(op.Less(op.Abs(x), _NEAR_ZERO), near, op.Sub(op.Exp(x), 1))
 
 
 def _polynomial(op: Builder, x: Value, coefficients: list[float]) -> Value:
@@ -36,13 +39,12 @@ def _polynomial(op: Builder, x: Value, coefficients: list[float]) -> Value:
 
 
 @rule(layers.unguarded_exponential, layers.unshifted_exponential, kind="rounding")
-def unguarded_exponential(node: Node, op: Builder) -> Value | list[Value] | None:
+def unguarded_exponential(node: Node, op: Builder) -> Value:
     """TensorRT may take LogSoftmax or ReduceLogSumExp from exponentials that overflow or vanish.
 
-    The largest element is subtracted first, and the sum is kept in float32.
+    The largest element is subtracted first, and the sum is kept in float32. For LogSoftmax that element's own term
+    stays out of the sum, so that a result near zero, such as a small loss, keeps its digits.
     """
-    if node.op == "LogSoftmax" and op.model.opsets[""] > schemas.NEWEST:
-        return op.function_body(node)  # That opset's definition also keeps the digits of results near zero.
     x = single(op, node[0]) if node[0].dtype in dtypes.FLOATS else op.cast(node[0], dtypes.FLOAT)
     axes = op.constant([node.attrs.get("axis", -1)]) if node.op == "LogSoftmax" else node.optional(1)
     if node.attrs.get("noop_with_empty_axes") and (axes is None or axes.sizes == (0,)):
@@ -50,7 +52,10 @@ def unguarded_exponential(node: Node, op: Builder) -> Value | list[Value] | None
     top = op.ReduceMax(x, axes)
     if node.op == "LogSoftmax":
         shifted = op.Sub(x, top)
-        return op.cast(op.Sub(shifted, op.Log(op.ReduceSum(op.Exp(shifted), axes))), node[0].dtype)
+        terms = op.Exp(shifted)
+        ones = op.Floor(terms)
+        rest = op.Add(op.Sub(op.ReduceSum(ones, axes), 1), op.ReduceSum(op.Sub(terms, ones), axes))
+        return op.cast(op.Sub(shifted, _log1p(op, rest)), node[0].dtype)
     top = op.Where(op.IsInf(top), 0, top)
     total = op.Add(op.Log(op.ReduceSum(op.Exp(op.Sub(x, top)), axes)), top)
     if not node.attrs.get("keepdims", 1) and x.rank:

@@ -154,11 +154,11 @@ def quantised_layer(node: Node, op: Builder) -> Value:
 @rule("DequantizePacked", kind="rounding")
 def packed_input(node: Node, op: Builder) -> Value:
     """TensorRT lacks DequantizePacked. GGUF blocks of 32 values that arrive at run time are decoded with arithmetic."""
+    if 0 in node.attrs["shape"]:
+        return op.full(node.attrs["shape"], 0, node.output.dtype)
     name = node.attrs["format"].removeprefix("gguf:")
     if name not in _BLOCK_BYTES:
         raise Decline(f"only the formats {', '.join(_BLOCK_BYTES)} are decoded at run time")
-    if 0 in node.attrs["shape"]:
-        return op.full(node.attrs["shape"], 0, node.output.dtype)
     blocks = op.Reshape(widen(op, node[0]), [-1, _BLOCK_BYTES[name]])
 
     def half(start: int) -> Value:

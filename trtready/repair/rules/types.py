@@ -141,6 +141,15 @@ def missing_kernel(node: Node, op: Builder) -> Value | list[Value] | None:
     return retyped(op, node, {x.dtype: dtypes.FLOAT}, lambda value: op.cast(value, dtypes.FLOAT), op.cast)
 
 
+@rule(types.faulty_in_half_precision, kind="rounding", phase=Phase.TYPES)
+def faulty_in_half_precision(node: Node, op: Builder) -> list[Value]:
+    """TensorRT misreads or cannot build this node in half precision, so it is computed in float32.
+
+    That holds for Mean, for recurrent layers with sequence lengths, and for GRU and ConvTranspose in bfloat16.
+    """
+    return retyped(op, node, {node[0].dtype: dtypes.FLOAT}, lambda value: op.cast(value, dtypes.FLOAT), op.cast)
+
+
 def _is_exact_in_float(op: Builder, a: Value, b: Value) -> bool:
     depth = a.dims[-1]
     largest = math.prod(max(map(abs, range_of(op, value))) for value in (a, b))
