@@ -23,10 +23,11 @@ class Slot(NamedTuple):
 
     def value(self, solver: Solver, name: str = "") -> Value:
         """Call this inside the body, so that fresh sizes belong to it."""
-        shape = self.shape and tuple(
+        sizes = (
             solver.fresh("data", int(axis in self.filled)) if dim is None else dim
-            for axis, dim in enumerate(self.shape)
+            for axis, dim in enumerate(self.shape or ())
         )
+        shape = None if self.shape is None else tuple(sizes)
         value = Value(name, self.dtype, shape)
         value.container, value.depth = self.container, solver.depth
         if self.counts_to is not None:

@@ -83,7 +83,7 @@ def given_ranges(model: Model, request: Request, declared: Declared) -> dict[Sym
 
 
 def _stated(model: Model, value: Value, known: Sequence[Shapes]) -> Stated | None:
-    if value.container:
+    if value.container and value.container.kind != "optional":
         return None
     shape = claim_of(model.declared[value.name].type).shape
     if shape is None:

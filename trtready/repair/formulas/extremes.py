@@ -23,7 +23,7 @@ _SOME_OF_THEM = names(
 
 
 def greatest(value: Value) -> tuple[float, Value | None]:
-    """A bound on the elements. For a sum over a dynamic axis, it is to be multiplied by the size of the tensor given."""
+    """A bound on the elements. For a sum over a dynamic axis, it is to be multiplied by the given tensor's size."""
     high, inner = extremes(value)[1], value
     if math.isfinite(high) or value.dtype != dtypes.INT64 or value.sizes not in ((), (1,)):
         return high, None

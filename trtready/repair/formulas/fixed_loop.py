@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from trtready.graph import Graph, Node, Value, dims
+from trtready.graph import Graph, Node, Value, dims, dtypes
 from trtready.graph.dims import Dim
 from trtready.graph.flow import read_by, runs_to_the_end, scan_outputs, states, trip_count
 from trtready.repair.builder import Builder
 from trtready.repair.formulas import moved, part, reshaped, size
-from trtready.repair.formulas.looping import is_true
-from trtready.repair.formulas.measuring import Ruler, upper_bound
+from trtready.repair.formulas.looping import is_nominal, is_true
+from trtready.repair.formulas.measuring import Ruler, unbounded_symbols, upper_bound
 from trtready.repair.formulas.padding import Padding
 from trtready.repair.rule import Decline
 from trtready.shapes.operators.control import most_passes
@@ -31,14 +31,15 @@ class FixedLoop:
         self.body: Graph = loop.attrs["body"]
         self.outside = Ruler(op, read_by(loop))
         self.padding = Padding(op, self.body, op.solver.depth, self.outside)
+        self._bound_by_tables()
         self.states = [self._classify(*state) for state in states(loop)]
         self.carried = [state for state in self.states if not state.appends]
         self.appended = [(state, state.appends) for state in self.states if state.appends]
 
     def needs_a_bound(self) -> bool:
-        """Whether a buffer's size follows from a trip count, and there is none."""
+        """Whether a buffer's size follows from a trip count, and there is none, or only one that stands for none."""
         grows = any(self._growth(state, axis) != 0 for state in self.carried for axis in state.axes)
-        return grows and most_passes(self.loop) is None
+        return grows and (most_passes(self.loop) is None or is_nominal(trip_count(self.loop)))
 
     def build(self) -> list[Value]:
         op, start, lengths = self.op, [], []
@@ -53,6 +54,26 @@ class FixedLoop:
             start.append(padded)
         found = op.loop(trip_count(self.loop), is_true(op, self.loop.optional(1)), [*start, *lengths], self._step)
         return self._results(found, len(lengths))
+
+    def _bound_by_tables(self) -> None:
+        """A size that each pass looks up in an outer tensor is at most that tensor's greatest element."""
+        op, values = self.op, [value for node in self.body.nodes for value in node.outputs]
+        needy = unbounded_symbols(values, self.padding.capacities)
+        for value in values:
+            for index, item in enumerate(map(dims.resolve, value.items or ())):
+                symbol = dims.as_symbol(item)
+                if (
+                    symbol is None
+                    or symbol not in needy
+                    or not self.padding.is_loose(symbol)
+                    or item in self.padding.capacities
+                ):
+                    continue
+                if (table := _table_of(value, index)) is not None and table.depth <= op.solver.depth:
+                    most = op.ReduceMax(op.Concat([1], op.Reshape(table, [-1]), axis=0), keepdims=0)
+                    room = op.arange(op.cast(most, dtypes.INT64))
+                    self.outside.learn(room.dims[0], size(op, room, 0))
+                    self.padding.capacities[item] = room.dims[0]
 
     def _classify(self, initial: Value, before: Value, after: Value) -> _State:
         axes = [axis for axis in self.padding.loose_axes(before) if before.dims[axis] != initial.dims[axis]]
@@ -144,3 +165,16 @@ class FixedLoop:
         sizes = [size(op, initial, other) for other in range(initial.rank)]
         sizes[axis] = op.Mul(size(op, stack, 0), self.outside(sum(value.dims[axis] for value in list(join)[1:])))
         return op.Concat(initial, reshaped(op, moved(op, stack, 0, axis), *sizes), axis=axis)
+
+
+def _table_of(value: Value, index: int) -> Value | None:
+    """The tensor from which a Gather took this element of a short vector."""
+    while node := value.made_by("Cast", "Concat", "Reshape", "Squeeze", "Unsqueeze"):
+        if node.op != "Concat":
+            value = node[0]
+        elif value.rank == 1 and value.sizes:
+            value, index = [(piece, at) for piece in node for at in range(sum(piece.sizes or ()))][index]
+        else:
+            return None
+    gather = value.made_by("Gather")
+    return gather[0] if gather and gather[0].dtype != dtypes.BOOL else None

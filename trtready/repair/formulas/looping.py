@@ -9,9 +9,16 @@ from trtready.graph.flow import dependents, states
 from trtready.repair.builder import Builder
 from trtready.shapes.registry import items_of
 
+_MOST_PASSES = 1 << 16
+
 
 def is_true(op: Builder, value: Value | None) -> Value:
     return op.constant(True) if value is None else op.scalar(value)
+
+
+def is_nominal(trips: Value | None) -> bool:
+    """Whether a trip count is so large that no tensor should be sized by it."""
+    return trips is not None and (trips.ints or [0])[0] > _MOST_PASSES
 
 
 def one_pass(op: Builder, body: Graph, index: Value, state: Sequence[Value]) -> list[Value]:

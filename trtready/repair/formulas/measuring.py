@@ -1,5 +1,6 @@
 """From a symbolic size to a tensor that holds it, and to a bound on it."""
 
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
@@ -119,3 +120,14 @@ def upper_bound(dim: Dim, is_loose: Callable[[Symbol], bool], known: dict[Dim, D
         return reduce(dims.maximum, highs) if len(highs) == len(atom.args) else None
 
     return of(dim)
+
+
+def unbounded_symbols(values: Iterable[Value], known: dict[Dim, Dim]) -> set[Symbol]:
+    """The numbers from data that, each on its own, can make one of these tensors as large as they like."""
+    sizes = {dims.resolve(dim) for value in values for dim in value.shape or ()}
+    return {
+        symbol
+        for dim in filter(dims.from_data, sizes)
+        for symbol in dims.symbols_of(dim)
+        if symbol.origin == "data" and upper_bound(dim, partial(operator.is_, symbol), known) is None
+    }

@@ -20,6 +20,7 @@ from trtready.repair.builder import Builder
 from trtready.repair.formulas import END, clamped, known, lowest, size, trailing
 from trtready.repair.formulas.measuring import Ruler, upper_bound
 from trtready.repair.formulas.safety import ELEMENTWISE, cannot_fail, divides_by_data
+from trtready.repair.formulas.selecting import coordinates
 from trtready.repair.rule import Decline
 from trtready.shapes.operators.control import surely_positive
 from trtready.target.limit import names
@@ -28,7 +29,7 @@ Positions = dict[int, Value]
 View = Callable[[Positions], Value]
 
 _SUMS = names("ReduceL1 ReduceL2 ReduceMean ReduceSum ReduceSumSquare")
-_BY_ROW = names("AveragePool BatchNormalization Conv ConvTranspose Flatten Gemm GlobalAveragePool MaxPool")
+_BY_ROW = names("AveragePool BatchNormalization Conv ConvTranspose Gemm GlobalAveragePool MaxPool")
 
 
 class Padding:
@@ -145,6 +146,7 @@ class Padding:
             "ConstantOfShape": self._filled,
             "Gather": self._element,
             "If": self._either,
+            "Pad": self._border,
             "Range": self._range,
             "Resize": self._resize,
             "Slice": self._slice,
@@ -212,6 +214,27 @@ class Padding:
 
         return [view]
 
+    def _border(self, node: Node) -> list[View]:
+        op, x, fill = self.op, node[0], node.optional(2)
+        if node.attrs.get("mode", "constant") != "constant":
+            _refuse(node)
+        axes = [a % x.rank for a in known(op, node[3], "axes").tolist()] if node.optional(3) else range(x.rank)
+        pads, items, fronts = self.take(node[1]), node[1].items, {}
+        for place, axis in enumerate(axes):
+            if items is None or items[place :: len(axes)] != (0, 0):
+                fronts[axis], back = op.Gather(pads, place), op.Gather(pads, place + len(axes))
+                self.inside.learn(node.output.dims[axis], op.Add(op.Add(fronts[axis], back), self.length(x.dims[axis])))
+
+        def view(positions: Positions) -> Value:
+            shifted = {axis: op.Sub(self._at(node, positions, axis), front) for axis, front in fronts.items()}
+            result = self.take(x, positions | shifted)
+            for axis, at in shifted.items():
+                real = op.And(op.GreaterOrEqual(at, 0), op.Less(at, self.length(x.dims[axis])))
+                result = op.Where(trailing(op, real, x.rank - axis - 1), result, self.take(fill) if fill else 0)
+            return result
+
+        return [view]
+
     def _filled(self, node: Node) -> list[View]:
         op, shape = self.op, node.output.dims
         for axis, dim in enumerate(shape):
@@ -258,7 +281,7 @@ class Padding:
     def _resize(self, node: Node) -> list[View]:
         op, x, get = self.op, node[0], node.attrs.get
         mode, sizes = get("coordinate_transformation_mode", "half_pixel"), node.optional(3)
-        plain = get("mode") == "linear" and not get("antialias") and "axes" not in node.attrs
+        plain = get("mode") in ("linear", "cubic") and not (get("antialias") or get("exclude_outside") or get("axes"))
         if not plain or sizes is None or mode not in ("half_pixel", "pytorch_half_pixel") or x in self.views:
             _refuse(node)
         if get("keep_aspect_ratio_policy", "stretch") != "stretch" or x.dtype not in dtypes.FLOATS:
@@ -275,12 +298,8 @@ class Padding:
                 at, old, new = (op.cast(number, dtypes.FLOAT) for number in numbers)
                 source = op.Sub(op.Div(op.Add(at, 0.5), op.Div(new, old)), 0.5)
                 source = op.Where(op.Equal(new, 1), 0, source) if mode == "pytorch_half_pixel" else source
-                source = clamped(op, source, 0, op.Sub(old, 1))
-                low = op.Floor(source)
-                share = trailing(op, op.cast(op.Sub(source, low), x.dtype), x.rank - axis - 1)
-                sides = (low, op.Min(op.Add(low, 1), op.Sub(old, 1)))
-                near, far = (op.Gather(result, op.cast(side, dtypes.INT64), axis=axis) for side in sides)
-                result = op.Add(op.Mul(near, op.Sub(1, share)), op.Mul(far, share))
+                cubic = get("cubic_coeff_a", -0.75) if get("mode") == "cubic" else None
+                result = _interpolated(op, result, axis, source, cubic)
             return result
 
         return [view]
@@ -307,11 +326,10 @@ class Padding:
         op, x, out = self.op, node[0], node.output
         if node.op in ELEMENTWISE and not (divides_by_data(node) and node[1] in self.views):
             return op.redo(node, [value and self._broadcast(value, out.dims) for value in node.inputs])
-        if node.op == "Expand" or (node.op == "Reshape" and self._keeps_apart(x, out)):
-            shape = [self.length(self.capacity(dim)) for dim in out.dims]
-            if node.op == "Expand":
-                return [op.Expand(self._broadcast(x, out.dims), op.pack(*shape))]
-            return [op.Reshape(self.take(x), op.pack(*shape), allowzero=1)]
+        if node.op == "Expand":
+            return [op.Expand(self._broadcast(x, out.dims), op.pack(*map(self._extent, out.dims)))]
+        if node.op in ("Reshape", "Flatten"):
+            return [self._reshaped(x, out)]
         if node.op == "Gather":
             index = self._index(node[1], x.dims[node.attrs.get("axis", 0)])
             return op.redo(node, [self.take(x), index])
@@ -319,6 +337,11 @@ class Padding:
             return op.redo(node, [self.take(x), self._masked(node[1], range(node[1].rank), 0)])
         if node.op == "MatMul":
             return [self._product(node)]
+        if node.op == "TopK" and node.attrs.get("sorted", 1):
+            axis, largest = node.attrs.get("axis", -1) % x.rank, node.attrs.get("largest", 1)
+            ranked = self._masked(x, [axis], lowest(x.dtype) if largest else -lowest(x.dtype) - 1)
+            if dims.at_least(self.capacity(x.dims[axis]), self.capacity(out.dims[axis])):
+                return op.redo(node, [ranked, op.pack(self._extent(out.dims[axis]))])
         if node.subgraphs or any(value in self.views or from_contents(value) for value in size_operands(node)):
             _refuse(node)
         if any(value in self.views for value in list(node)[1:]):
@@ -348,8 +371,8 @@ class Padding:
             return op.redo(node, [self._masked(x, [(axis or 0) % x.rank], fill)])
         if node.op == "LayerNormalization":
             apart = max(loose) < (-1 if axis is None else axis) % x.rank
-        elif node.op in ("Split", "TopK"):
-            apart = node.attrs.get("axis", 0 if node.op == "Split" else -1) % x.rank not in loose
+        elif node.op == "Split":
+            apart = (axis or 0) % x.rank not in loose
         elif node.op == "Squeeze":
             apart = bool(rest) and len(self.loose_axes(node.output)) == len(loose)
         elif node.op in _BY_ROW:
@@ -389,10 +412,41 @@ class Padding:
         at = op.cast(self._masked(indices, range(indices.rank), 0), dtypes.INT64)
         return op.Where(op.Less(at, 0), op.Add(at, self.length(dim)), at)
 
-    def _keeps_apart(self, before: Value, after: Value) -> bool:
-        """Whether a Reshape leaves each loose axis whole, with the same elements before it."""
+    def _extent(self, dim: Dim) -> Value:
+        """The capacity, read from a shape: inside a subgraph, TensorRT takes no size from a tensor's contents."""
+        capacity = self.capacity(dim)
+        return size(self.op, self.every(dim), 0) if dims.from_data(capacity) else self.length(capacity)
+
+    def _reshaped(self, before: Value, after: Value) -> Value:
+        """Where loose axes merge or split, each element is fetched from where its true flat position puts it."""
+        op, padded = self.op, self.take(before)
         old, new = ([(dims.product(v.dims[:a]), v.dims[a]) for a in self.loose_axes(v)] for v in (before, after))
-        return old == new
+        if old == new:
+            return op.Reshape(padded, op.pack(*map(self._extent, after.dims)), allowzero=1)
+        true = op.constant(0)
+        for dim in after.dims:
+            true = op.Add(op.Unsqueeze(op.Mul(true, self.length(dim)), [-1]), self.every(dim))
+        places = coordinates(op, true, list(map(self.length, before.dims)))
+        stored = places[0]
+        for place, dim in zip(places[1:], before.dims[1:], strict=True):
+            stored = op.Add(op.Mul(stored, self._extent(dim)), place)
+        return op.Gather(op.Reshape(padded, [-1]), clamped(op, stored, 0, op.Sub(op.Size(padded), 1)))
+
+
+def _interpolated(op: Builder, x: Value, axis: int, sources: Value, cubic: float | None) -> Value:
+    """Linearly, or with this cubic coefficient. The edges repeat."""
+    low, last, terms = op.Floor(sources), op.Sub(size(op, x, axis), 1), []
+    for offset in (0, 1) if cubic is None else (-1, 0, 1, 2):
+        gap = op.Abs(op.Sub(op.Sub(sources, low), offset))
+        if cubic is None:
+            weight = op.Sub(1, gap)
+        elif offset in (0, 1):
+            weight = op.Add(op.Mul(op.Sub(op.Mul(gap, cubic + 2), cubic + 3), op.Mul(gap, gap)), 1)
+        else:
+            weight = op.Mul(op.Mul(op.Sub(gap, 1), cubic), op.Mul(op.Sub(gap, 2), op.Sub(gap, 2)))
+        neighbour = op.Gather(x, clamped(op, op.Add(op.cast(low, dtypes.INT64), offset), 0, last), axis=axis)
+        terms.append(op.Mul(neighbour, trailing(op, op.cast(weight, x.dtype), x.rank - axis - 1)))
+    return reduce(op.Add, terms)
 
 
 def _refuse(node: Node) -> NoReturn:

@@ -12,7 +12,7 @@ ELEMENTWISE = names(
     "Round Selu Sigmoid Sign Sin Softplus Softsign Sqrt Sub Sum Tan Tanh Where Xor"
 )
 _NEVER_FAIL = names(
-    "Compress CumSum Flatten LayerNormalization LogSoftmax NonMaxSuppression NonZero Range ReduceL1 ReduceL2 ReduceMax "
+    "Compress CumSum Flatten LayerNormalization LogSoftmax NonZero Range ReduceL1 ReduceL2 ReduceMax "
     "ReduceMean ReduceMin ReduceProd ReduceSum Shape Size Slice Softmax Transpose Unique Unsqueeze"
 )
 _KEEP_ELEMENTS = names("Cast Flatten Gather Reshape Slice Squeeze Transpose Unsqueeze")
@@ -26,7 +26,10 @@ def divides_by_data(node: Node) -> bool:
 def cannot_fail(branch: Graph, is_zero: Callable[[Dim], bool] = lambda dim: dim == 0) -> bool:
     """`is_zero` says which sizes are 0 whenever the branch is not taken."""
     return all(
-        not node.fault and all(v.shape is not None for v in (*node, *node.outputs)) and _is_safe(node, is_zero)
+        node.inputs
+        and not node.fault
+        and all(v.shape is not None for v in (*node, *node.outputs))
+        and _is_safe(node, is_zero)
         for node in branch.nodes
     )
 
@@ -66,6 +69,8 @@ def _is_safe(node: Node, is_zero: Callable[[Dim], bool]) -> bool:
             return all(isinstance(dim, int) for dim in x.dims[1:])
         case "ArgMax" | "ArgMin":
             return dims.at_least(x.dims[node.attrs.get("axis", 0)], 1)
+        case "NonMaxSuppression":
+            return x.dims[:2] == node[1].dims[::2] and x.dims[2] == 4
         case "RoiAlign":
             return nothing
     return node.op in _NEVER_FAIL and (node.op != "Range" or node[2].tensor is not None)

@@ -1,5 +1,6 @@
 """If: branches that disagree in rank or kind, and sizes that depend on data inside a branch."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -8,7 +9,7 @@ from trtready.graph import Graph, Node, Value, dims, dtypes, is_random
 from trtready.graph.copy import copy_node
 from trtready.graph.dims import Dim
 from trtready.graph.flow import branches, read_by
-from trtready.repair.builder import Builder
+from trtready.repair.builder import Body, Builder
 from trtready.repair.formulas import part, reshaped
 from trtready.repair.formulas.measuring import Ruler
 from trtready.repair.formulas.padding import Padding
@@ -79,7 +80,7 @@ def guard_around_empty(node: Node, op: Builder) -> list[Value] | None:
     results = op.inline(working)
     if all(map(agree, skipping.outputs, working.outputs)):
         return results
-    bodies = [partial(op.inline, skipping), lambda: results]
+    bodies: list[Body] = [partial(op.inline, skipping), lambda: results]
     return op.branch(node[0], *bodies[:: 1 if then_is_empty else -1])
 
 
@@ -109,7 +110,7 @@ def data_size_in_branch(node: Node, op: Builder) -> list[Value] | None:
     hoisted = [control.has_data_size(graph) for graph in branches(node)]
     if not all(cannot_fail(graph) for graph, moves in zip(branches(node), hoisted, strict=True) if moves):
         return None
-    bodies = [
+    bodies: list[Body] = [
         partial(list, op.inline(graph)) if moves else partial(op.inline, graph)
         for graph, moves in zip(branches(node), hoisted, strict=True)
     ]
@@ -140,7 +141,8 @@ def data_size_kept_in_branch(node: Node, op: Builder) -> list[Value]:
     return results
 
 
-@rule(control.partly_equal_shapes, kind="exact", last=True)
+# After the loops, which have a better way for an If whose results grow from pass to pass.
+@rule(control.partly_equal_shapes, kind="exact", phase=Phase.TYPES)
 def branch_sizes_differ(node: Node, op: Builder) -> list[Value]:
     """The results of an If differ in size along some axes only, which TensorRT for RTX fails on. They leave it flat.
 
@@ -196,18 +198,21 @@ def branches_disagree(node: Node, op: Builder) -> list[Value] | None:
     if len(copied) > _MOST_COPIED or any(map(is_random, copied)):
         return None
 
-    def body(side: int) -> list[Value]:
+    def body(side: int, inline: Callable[[Graph], list[Value]]) -> list[Value]:
         known: dict[Value, Value] = {}
         for other in sources:
-            known.update(zip(other.outputs, _unsqueezing(op, branches(other)[side]), strict=False))
+            known.update(zip(other.outputs, inline(branches(other)[side]), strict=False))
         return op.emit(copy_node(node, known))
 
-    graphs = [op.subgraph([], partial(body, side)) for side in (0, 1)]
+    graphs = [op.subgraph([], partial(body, side, partial(_unsqueezing, op))) for side in (0, 1)]
     runs = [not any(inner.fault for inner in graph.nodes) for graph in graphs]
     if runs[0] != runs[1]:
         if not op.solver.depth:
+            test = condition.made_by("Equal")
+            if runs[0] and test and test[0].items and test[1].items:
+                op.solver.equal(test[0].items[0], test[1].items[0])
             condition.replace_with(op.constant(np.full(condition.sizes or (), runs[0])))
-        return body(runs.index(True))
+        return body(runs.index(True), op.inline)
     return op.multi("If", len(node.outputs), condition, then_branch=graphs[0], else_branch=graphs[1])
 
 

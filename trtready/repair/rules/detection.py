@@ -53,6 +53,7 @@ def _rows_read(picks: Value) -> int | None:
 @rule(selection.picks_by_score, kind="exact")
 def picks_out_of_order(node: Node, op: Builder) -> Value:
     """Classic TensorRT lists an image's picks by score, and ONNX class by class. They are put in ONNX's order."""
+    op.note("TensorRT's NonMaxSuppression looks at an image's best 5,000 candidates only, over all its classes.")
     picks, classes = op.redo(node)[0], size(op, node[1], 1)
     group = op.Add(op.Mul(part(op, picks, 1, 0, 1), classes), part(op, picks, 1, 1, 2))
     member = op.cast(op.Equal(group, op.arange(op.Mul(size(op, node[1], 0), classes))), dtypes.INT32)

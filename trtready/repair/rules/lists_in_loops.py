@@ -16,9 +16,9 @@ from trtready.shapes.operators.control import most_passes
 
 
 class _Form(NamedTuple):
-    """How one carried value travels as `count` others."""
+    """How one carried value travels as `parts` others."""
 
-    count: int
+    parts: int
     unpack: Callable[[Value], list[Value]]
     pack: Callable[[Sequence[Value]], Value]
 
@@ -97,7 +97,7 @@ def list_in_loop(node: Node, op: Builder) -> list[Value] | None:
 
     def packed(values: Sequence[Value]) -> list[Value]:
         rest = iter(values)
-        return [*(form.pack([next(rest) for _ in range(form.count)]) for form in forms), *rest]
+        return [*(form.pack([next(rest) for _ in range(form.parts)]) for form in forms), *rest]
 
     def step(index: Value, *now: Value) -> list[Value]:
         going, *results = one_pass(op, node.attrs["body"], index, packed(now))

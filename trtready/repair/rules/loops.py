@@ -9,13 +9,14 @@ from trtready.graph.flow import ENDLESS, ancestors, read_by, runs_to_the_end, sc
 from trtready.repair.builder import Builder
 from trtready.repair.formulas import moved, part, reshaped, size
 from trtready.repair.formulas.fixed_loop import FixedLoop
-from trtready.repair.formulas.looping import is_true, new_loop, one_pass, read_limits, step_of
+from trtready.repair.formulas.looping import is_nominal, is_true, new_loop, one_pass, read_limits, step_of
 from trtready.repair.formulas.measuring import Ruler
 from trtready.repair.rule import Decline, Phase, rule
+from trtready.repair.rules.sizes import unbounded_size
 from trtready.shapes.operators.control import most_passes, surely_starts
 from trtready.target import control
 
-_FEW_PASSES = 16
+_FEW_PASSES = 6
 _MOST_UNROLLED = 50_000
 
 
@@ -89,9 +90,10 @@ def changing_shapes(node: Node, op: Builder) -> list[Value] | None:
     if isinstance(passes, int) and passes <= _FEW_PASSES and runs_to_the_end(node):
         return None
     loop = FixedLoop(op, node)
-    if not loop.needs_a_bound():
+    limit, rules = op.settings.size_limit, op.settings.rules
+    if not loop.needs_a_bound() or (isinstance(passes, int) and passes <= (limit or 0)):
         return loop.build()
-    if op.settings.size_limit is None or op.solver.depth or trip_count(node) is not None:
+    if limit is None or op.solver.depth or (rules is not None and unbounded_size.__name__ not in rules):
         raise Decline("its state grows, and nothing bounds the count of passes", "Give a bound with --size-limit N.")
 
     def step(index: Value, *now: Value) -> list[Value]:
@@ -99,7 +101,7 @@ def changing_shapes(node: Node, op: Builder) -> list[Value] | None:
         return [going, going, *results]
 
     start = [is_true(op, node.optional(1)), *(initial for initial, _, _ in states(node))]
-    unfinished, *results = new_loop(op, op.constant(op.settings.size_limit), start[0], start, step)
+    unfinished, *results = new_loop(op, op.constant(limit), start[0], start, step)
     op.excesses.set_inputs([*op.excesses, unfinished])
     return results
 
@@ -112,7 +114,8 @@ def early_exit_stack(node: Node, op: Builder) -> list[Value]:
     once beforehand, to count the passes.
     """
     body, initial = node.attrs["body"], [first for first, _, _ in states(node)]
-    trips = trip_count(node) or _count_passes(node, op)
+    trips = trip_count(node)
+    trips = _count_passes(node, op) if trips is None or is_nominal(trips) else trips
 
     def step(index: Value, done: Value, *now: Value) -> list[Value]:
         going, *results = one_pass(op, body, index, now)
@@ -141,7 +144,8 @@ def _count_passes(node: Node, op: Builder) -> Value:
         going, *results = (known.get(value, value) for value in (body.outputs[0], *(state[2] for state in kept)))
         return [op.scalar(going), op.Add(done, 1), *results]
 
-    return new_loop(op, None, node.optional(1), [op.constant(0), *(first for first, _, _ in kept)], step)[0]
+    start = [op.constant(0), *(first for first, _, _ in kept)]
+    return new_loop(op, trip_count(node), node.optional(1), start, step)[0]
 
 
 @rule(control.changing_shapes, control.container_in_loop, kind="exact", last=True)

@@ -73,7 +73,7 @@ def _first_mask(value: Value) -> Value | None:
     for _ in range(_DEEPEST):
         node = value.node
         if node is None or node.op == "GatherND":
-            return node and _mask_of(node[1])
+            return _mask_of(node[1]) if node else None
         following = [operand for operand in node if operand.shape and operand.dims[0] == value.dims[0]]
         if node.op not in ELEMENTWISE or not following:
             return None

@@ -4,13 +4,13 @@ A list of known length is brought to a SequenceConstruct, and any other to a Spl
 Readers look through these two, which then have no readers left.
 """
 
-from trtready.graph import Container, Node, Value, dtypes
+from trtready.graph import Container, Model, Node, Value, dtypes
 from trtready.repair.builder import Builder
 from trtready.repair.formulas import moved, part, reshaped, size
 from trtready.repair.formulas.lists import members, stacked, unstacked
 from trtready.repair.formulas.measuring import Ruler
 from trtready.repair.formulas.selecting import running_total
-from trtready.repair.rule import Phase, Replacement, rule
+from trtready.repair.rule import Phase, Replacement, model_rule, rule
 
 _READERS = "ConcatFromSequence SequenceAt SequenceErase SequenceInsert SequenceLength SequenceMap SplitToSequence"
 _PLAIN = ("SequenceConstruct", "SequenceEmpty", "SplitToSequence")
@@ -156,3 +156,19 @@ def optional(node: Node, op: Builder) -> Value | None:
         return None
     content = maker.optional(0) if maker else x
     return op.constant(content is not None) if node.op == "OptionalHasElement" else content
+
+
+@model_rule(kind="exact", phase=Phase.MEND)
+def optional_port(model: Model, op: Builder) -> None:
+    """An engine has no optional inputs or outputs. Such an input must now be given, and such an output always is."""
+    for value in model.graph.inputs:
+        if value.container and value.container.kind == "optional" and value.shape is not None:
+            value.container = None
+            op.record(value.name)
+            op.note(f"The input {value.name!r} was optional, and must now be given.")
+    outputs = model.graph.outputs
+    for index, value in enumerate(outputs):
+        if (maker := value.made_by("Optional")) and maker.optional(0):
+            outputs[index] = maker[0]
+            op.record(model.output_names[index])
+    model.graph.exit.set_inputs(outputs)

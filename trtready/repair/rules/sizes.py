@@ -16,7 +16,7 @@ from trtready.graph.flow import (
 from trtready.repair.builder import Builder
 from trtready.repair.formulas import lowest
 from trtready.repair.formulas.extremes import greatest
-from trtready.repair.formulas.measuring import upper_bound
+from trtready.repair.formulas.measuring import unbounded_symbols
 from trtready.repair.rule import Phase, model_rule, rule
 from trtready.repair.rules.resampling import unusual_resize
 from trtready.target import selection
@@ -154,13 +154,7 @@ def unbounded_sizes(model: Model) -> list[Value]:
 
 
 def _unbounded_symbols(model: Model) -> set[Symbol]:
-    sizes = {dims.resolve(dim) for node in model.graph.walk() for value in node.outputs for dim in value.shape or ()}
-    return {
-        symbol
-        for dim in filter(dims.from_data, sizes)
-        for symbol in dims.symbols_of(dim)
-        if symbol.origin == "data" and upper_bound(dim, lambda other: other is symbol, {}) is None  # noqa: B023
-    }
+    return unbounded_symbols((value for node in model.graph.walk() for value in node.outputs), {})
 
 
 def _sources(graph: Graph) -> list[Value]:
