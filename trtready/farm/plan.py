@@ -3,6 +3,7 @@
 import itertools
 import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -146,6 +147,7 @@ def _jobs(
     except ValueError:
         raise InputError(f'{place}: give the model\'s file, as path = "model.onnx"') from None
     name = table.get("name", model_name(model))
+    name = unicodedata.normalize("NFC", name) if isinstance(name, str) else name
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w .+-]{0,99}", name) or name.endswith(".json"):
         raise InputError(f"{place}: name = {name!r}: it becomes a folder's name, so use letters, digits, - and _")
     options = _options(defaults | {key: table[key] for key in table if key in SPECS}, folder, place)

@@ -61,9 +61,9 @@ def deliver(report: Report, engine: Path, repository: Path, name: str) -> Path:
     try:
         repository.mkdir(parents=True, exist_ok=True)
         with FileLock(repository / ".trtready.lock"):
-            for stale in repository.glob(".trtready-*"):
+            for stale in repository.glob(".trtready.entry-*"):
                 shutil.rmtree(stale)
-            with tempfile.TemporaryDirectory(prefix=".trtready-", dir=repository) as scratch:
+            with tempfile.TemporaryDirectory(prefix=".trtready.entry-", dir=repository) as scratch:
                 _write_entry(report, engine, entry, Path(scratch) / "entry")
     except OSError as error:
         raise MachineError(f"cannot write the Triton entry {entry}: {error.strerror}") from None
