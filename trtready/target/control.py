@@ -17,6 +17,7 @@ _CONTAINER_OPS = """
     ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty
     SequenceErase SequenceInsert SequenceLength SequenceMap SplitToSequence
 """
+_LOOPS = ("Loop", "Scan")
 _FIX = "If the count of passes is an input's size, fix that with --dim, and the loop can be unrolled."
 
 
@@ -53,6 +54,32 @@ def is_partly_equal(a: Value, b: Value) -> bool:
     if a.shape is None or b.shape is None or a.rank != b.rank or a.shape == b.shape:
         return False
     return any(x == y and not isinstance(x, int) for x, y in zip(a.shape, b.shape, strict=True))
+
+
+@limit("If", only="rtx", hint="Write the inner choice with Where in the export.")
+def nested_control(node: Node) -> bool:
+    """TensorRT for RTX fails on an If that holds another with dynamic results, or Loops that feed each other."""
+    for graph in branches(node):
+        if any(value.sizes is None for inner in graph.nodes if inner.op == "If" for value in inner.outputs):
+            return True
+        loops = [inner for inner in graph.nodes if inner.op in _LOOPS]
+        later = dependents(graph, (value for loop in loops for value in loop.outputs)) if loops[1:] else set()
+        if any(not later.isdisjoint(loop.attrs["body"].captured()) for loop in loops):
+            return True
+    return False
+
+
+@limit("If Loop Scan", only="rtx", hint="Put any operator between the two in the export.")
+def loop_reads_loop(node: Node) -> bool:
+    """TensorRT for RTX fails on a Loop whose body reads the result of an earlier Loop or If."""
+    return bool(results_of_loops(node))
+
+
+def results_of_loops(node: Node) -> list[Value]:
+    """The outputs of earlier loops and Ifs that are read in this loop's body, or in loops within this If."""
+    if node.op == "If" and not any(inner.op in _LOOPS for graph in node.subgraphs for inner in graph.walk()):
+        return []
+    return [value for graph in node.subgraphs for value in graph.captured() if value.made_by("If", *_LOOPS)]
 
 
 @limit("Loop", hint=_FIX)

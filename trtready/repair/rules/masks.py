@@ -38,7 +38,7 @@ def masked_reduction(node: Node, op: Builder) -> Value | None:
     axes = sorted({axis % x.rank for axis in given.ints or ()}) if given else list(range(x.rank))
     mask = _first_mask(x) if axes[0] == 0 and (given or not node.attrs.get("noop_with_empty_axes")) else None
     dense = mask and _Dense(op, mask).of(x)
-    if mask is None or dense is None:
+    if mask is None or dense is None or dense.dims != mask.dims + x.dims[1:]:
         return None
     hits, fills = as_mask(op, mask), {"ReduceMax": lowest(x.dtype), "ReduceMin": -lowest(x.dtype)}
     masked = op.Where(trailing(op, hits, x.rank - 1), dense, fills.get(node.op, 0))

@@ -9,7 +9,6 @@ from trtready.graph.dims import Symbol
 from trtready.graph.flow import (
     ENDLESS,
     READS_ONLY_SHAPES,
-    branches,
     makes_data_size,
     size_operands,
 )
@@ -65,11 +64,10 @@ def size_from_input(model: Model, op: Builder) -> None:
     This form builds, and has not yet run on a GPU.
     """
     sources = _sources(model.graph)
-    reached = (
-        {value for value in model.graph.inputs if value.name not in op.settings.shape_inputs} if sources else set()
-    )
-    if reached:
-        _spread(model.graph, reached)
+    reached = {value for value in model.graph.inputs if value.name not in op.settings.shape_inputs}
+    for node in model.graph.walk() if sources else ():
+        if node.subgraphs or (node.op not in READS_ONLY_SHAPES and not reached.isdisjoint(node.inputs)):
+            reached.update(node.outputs)
     edit = _Edit(op)
     for source in sources:
         if source in reached and source.shape is not None and _before_fence(source) is source:
@@ -190,16 +188,6 @@ def _before_fence(value: Value) -> Value:
     total = squeeze and squeeze[0].made_by("CumSum")
     row = total and total[0].made_by("Unsqueeze")
     return row[0] if squeeze and total and row and squeeze[-1].ints == total[1].ints == row[1].ints == [0] else value
-
-
-def _spread(graph: Graph, reached: set[Value]) -> None:
-    """Add the values whose contents are computed from the contents of those reached."""
-    for node in graph.nodes:
-        for inner in node.subgraphs:
-            _spread(inner, reached)
-        read = [*node, *(value for branch in branches(node) for value in branch.outputs)] if node.op == "If" else node
-        if node.op in ("Loop", "Scan") or (node.op not in READS_ONLY_SHAPES and not reached.isdisjoint(read)):
-            reached.update(node.outputs)
 
 
 def _reroute(readers: list[Node], old: Value, new: Value) -> None:
