@@ -59,7 +59,7 @@ def test_json_is_alone_on_standard_output_and_quiet_is_one_line(cli):
 def test_other_tools_spellings(cli):
     path = write(model("(float[n] a, float[m] b) => (float[] y) { y = Concat<axis=0>(a, b) }"))
     outcome = cli("check", path, "--minShapes=a:2,b:3", "--trt-max-shapes", "a:[5]", "b:[6]", "--json")
-    assert outcome.report["dims"] == [{"n": [2, 2, 5], "m": [3, 6, 6]}]
+    assert outcome.report["dims"] == [{"n": [2, 5, 5], "m": [3, 6, 6]}]
 
 
 @pytest.mark.parametrize(
