@@ -11,6 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from trtready.backends.readback.network import Layer, Network, Tensor, Unreadable
 from trtready.backends.readback.translate import write_model
+from trtready.report.findings import ShapeRange
 
 FUZZER = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "fuzz_parser.py"))
 MISREAD_SOMETIMES = {
@@ -200,6 +201,17 @@ def test_tensor_names_survive_and_random_values_stay_random(builder, saved):
     assert (makers["inner"], makers["noise"]) == ("Max", "RandomNormalLike")
     (y,) = run(parsed, {"x": np.zeros(20000, np.float32)})
     assert (y.mean(), y.std()) == pytest.approx((5, 2), abs=0.2)
+
+
+def test_an_input_that_is_also_an_output_keeps_its_name_and_range(builder, saved):
+    model = saved("g (float[N] x) => (float[N] x, float[N] y) { y = Relu(x) }")
+    assert agrees(builder, model, {"x": X[0, 0, 0]})
+    assert builder.build([{"x": ShapeRange([1], [2], [6])}]).engine
+
+
+def test_a_slice_end_between_31_and_32_bits(builder, saved):
+    body = ints("s", [1]) + ints("e", [3014088003]) + ints("a", [2]) + " y = Slice(x, s, e, a)"
+    assert agrees(builder, saved(image(body)), {"x": X})
 
 
 def test_a_failed_assertion_stops_the_model(tmp_path):

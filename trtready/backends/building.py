@@ -9,7 +9,7 @@ from trtready.backends.faults import Fault, clean, named_in, nodes_of
 from trtready.backends.machine import Gpu, Target
 from trtready.backends.readback.network import Network
 from trtready.backends.readback.snapshot import snapshot
-from trtready.backends.trt import Library, type_name
+from trtready.backends.trt import RENAMED, Library, type_name
 from trtready.errors import MachineError
 from trtready.options import Options
 from trtready.report.findings import Profile
@@ -125,7 +125,7 @@ def _port(tensor: Any) -> Port:
 
 def _set_range(native_profile: Any, tensor: Any, profile: Profile) -> str | None:
     """Return what is wrong, if anything."""
-    given = profile.get(tensor.name)
+    given = profile.get(tensor.name) or profile.get(tensor.name.removeprefix(RENAMED))
     try:
         if tensor.is_shape_tensor:
             if not given or not given.values:

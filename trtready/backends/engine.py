@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from trtready.backends.child import Child, ChildError
 from trtready.backends.faults import clean
 from trtready.backends.machine import TITLES, Target, on_device
-from trtready.backends.trt import Library, type_name
+from trtready.backends.trt import RENAMED, Library, type_name
 from trtready.errors import InputError, MachineError
 from trtready.options import Options
 from trtready.report.findings import Profile, ShapeRange
@@ -31,6 +31,10 @@ class Interface:
     types: dict[str, str]
     shapes: dict[str, list[int]]
     profiles: list[Profile]
+
+    def named(self, feed: Feed) -> Feed:
+        """The feed under the engine's own names."""
+        return {RENAMED + name: value for name, value in feed.items() if RENAMED + name in self.types} | feed
 
     def profile_for(self, feed: Feed) -> int:
         """The first profile that admits the feed."""
@@ -159,6 +163,7 @@ def _run(feed: Feed) -> Feed:
     from polygraphy.exception import PolygraphyException
 
     loaded = _State.loaded
+    feed = loaded.interface.named(feed)
     profile = loaded.interface.profile_for(feed)
     given = {name: FormattedArray(loaded.raw(name, feed[name]), feed[name].shape) for name in loaded.interface.types}
     try:

@@ -64,7 +64,7 @@ def time_engine(target: Target, path: Path, options: Options, feed: Feed, method
     stream = device.Stream()
     free = device.free_mib()
     loaded, copies = Loaded(target, path, options), _Copies()
-    context = loaded.new_context()
+    context, feed = loaded.new_context(), loaded.interface.named(feed)
 
     def require(done: object) -> None:
         if not done:

@@ -21,6 +21,8 @@ _TYPE_NAMES = {
     "FP4": "float4_e2m1fn",
     "E8M0": "float8_e8m0fnu",
 }
+RENAMED = "__"
+"""The parser puts this before the name of an input that is also an output, since an engine's names are unique."""
 _COMPATIBILITY = {"ampere+": "AMPERE_PLUS", "same-compute-capability": "SAME_COMPUTE_CAPABILITY"}
 
 

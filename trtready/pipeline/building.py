@@ -6,6 +6,7 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 
 from trtready.backends.builder import Built, Fault, Parsed, Port, Progress
+from trtready.backends.trt import RENAMED
 from trtready.graph import Node, Value, dtypes
 from trtready.pipeline import repro
 from trtready.pipeline.graphwork import Work
@@ -32,6 +33,8 @@ class Build:
         started = time.perf_counter()
         self.parsed: Parsed = job.workers.builder.parse(model)
         self.stage.seconds = time.perf_counter() - started
+        for name in (value.name for value in work.model.graph.inputs if value.name in work.model.output_names):
+            job.note(f"The engine calls the input {name!r} {RENAMED + name!r}, because an output has the same name.")
         self.blockers = [] if self.parsed.faults else self._give_values()
 
     @property

@@ -13,6 +13,7 @@ from pathlib import Path
 from google.protobuf.text_encoding import CEscape
 
 from trtready.backends.machine import dotted
+from trtready.backends.trt import RENAMED
 from trtready.errors import InputError, MachineError
 from trtready.options import SPECS, Options
 from trtready.report import Report
@@ -132,7 +133,8 @@ def config_text(report: Report, plans: dict[int, str]) -> str:
             if port.type not in _TYPES or port.shape is None:
                 raise InputError(f"--triton: Triton cannot take the {side} {port.name!r}, of type {port.type}")
             dims = [_size(report, size) for size in port.shape[bool(batch) :]]
-            fields = [f'name: "{CEscape(port.name.encode(), as_utf8=False)}"', f"data_type: TYPE_{_TYPES[port.type]}"]
+            name = RENAMED * (side == "input" and any(port.name == other.name for other in report.outputs)) + port.name
+            fields = [f'name: "{CEscape(name.encode(), as_utf8=False)}"', f"data_type: TYPE_{_TYPES[port.type]}"]
             fields.append(f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }")
             if side == "input" and port.name in shape_inputs:
                 fields.append("is_shape_tensor: true")

@@ -30,10 +30,8 @@ def summary(result: BenchResult) -> str:
     remarks = [f"{point.label} {timing.label}: {text}".strip() for point, timing in timings for text in timing.warnings]
     for change in result.changes:
         verdict = "within the limit" if change.passed else "past the limit"
-        remarks.append(
-            f"{change.label or 'The median'} went from {milliseconds(change.before)} to {milliseconds(change.after)} ms "
-            f"({change.slower:+.1%}): {verdict}."
-        )
+        times = f"from {milliseconds(change.before)} to {milliseconds(change.after)} ms"
+        remarks.append(f"{change.label or 'The median'} went {times} ({change.slower:+.1%}): {verdict}.")
     heading = [f"{result.path} on {benchmark.device}. Times are in milliseconds.", f"Method: {benchmark.method}."]
     rows = table(_HEAD, [_row(*timing) for timing in timings], right=range(2, len(_HEAD)))
     return "\n\n".join(

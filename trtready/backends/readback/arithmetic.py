@@ -33,6 +33,8 @@ def unary(op: Writer, layer: Layer) -> str:
 @translates("ELEMENTWISE")
 def elementwise(op: Writer, layer: Layer) -> str:
     a, b = op.input(layer, 0), op.input(layer, 1)
+    if layer["op"] in ("MAX", "MIN") and layer.input().dtype == "int64":  # ONNX Runtime's are wrong around bit 31.
+        return op.Where(op.Less(a, b), *((b, a) if layer["op"] == "MAX" else (a, b)))
     if layer["op"] != "FLOOR_DIV":
         return op.node(_BINARY.get(layer["op"]) or layer["op"].title(), [a, b])[0]
     if carrier(layer.input().dtype) == "float32":

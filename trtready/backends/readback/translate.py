@@ -11,6 +11,7 @@ from trtready.backends.readback import arithmetic, movement, transformer, window
 from trtready.backends.readback.network import Layer, Network, Tensor, Unreadable
 from trtready.backends.readback.regions import Region, find_regions
 from trtready.backends.readback.writer import DECODED, TRANSLATIONS, Shared, Writer, carrier, code
+from trtready.backends.trt import RENAMED
 
 _OPSET = 21  # ONNX Runtime has no kernels for later versions of the random operators.
 _IR_VERSION = 10
@@ -24,6 +25,10 @@ def write_model(network: Network, destination: Path) -> None:
         if tensor.dtype in DECODED:
             raise Unreadable(f"ONNX Runtime cannot take '{tensor.name}', which has type {tensor.dtype}")
     makers = {tensor: layer for layer in network.layers for tensor in layer.outputs}
+    for index, output in enumerate(network.outputs):
+        source = makers[output].input() if output in makers and makers[output].kind == "IDENTITY" else None
+        if source in network.inputs and source and source.name == RENAMED + output.name:
+            source.name, network.outputs[index] = output.name, source
     shared = Shared({tensor.name for tensor in [*network.inputs, *makers]}, makers)
     for layer in network.layers:
         if layer.kind == "CONSTANT" and (weights := layer["weights"]).count <= _FEW and weights.dtype in _PLAIN:
