@@ -11,6 +11,7 @@ from trtready.backends.faults import Fault
 from trtready.pipeline.building import Build
 from trtready.repair.rule import all_rules
 from trtready.report.codec import read_report
+from trtready.target import limits
 
 UNKNOWN = """(float[n,4] x) => (float[n,4] y) { h = Relu(x) \n [first] a = ext.Pool(h) \n [second] b = ext.Pool(a)
     [third] y = ext.Other(b) }"""
@@ -75,6 +76,15 @@ def test_a_fault_that_names_no_node_is_narrowed_down(prepare, monkeypatch, tmp_p
     report = prepare(model(f"(float[6000] v0) => (float[] v12) {{ {' '.join(lines)} }}", k=[5000]), verify=False)
     assert (report.status, [blocker.node for blocker in report.blockers]) == ("blocked", ["sort"])
     assert len(onnx.load(tmp_path / "out/repro/model.onnx").graph.node) == 1
+
+
+def test_tensorrt_has_the_last_word_on_a_predicted_refusal(prepare, monkeypatch):
+    name = next(name for name, limit in limits().items() if not limit.silent and "TopK" in limit.ops)
+    monkeypatch.setattr("trtready.target.Target.refusals", lambda self, node: (name,))
+    skipped = {"skip_rule": [rule.name for rule in all_rules().values() if rule.family != "files"]}
+    text = "(float[6000] x) => (float[] y) { y, order = TopK(x, k) }"
+    assert prepare(model(text, k=[5]), **skipped).status == "ready"
+    assert prepare(model(text, k=[5000]), **skipped).blockers[0].reason == limits()[name].reason
 
 
 def test_a_machine_that_cannot_build_still_prepares(cli, monkeypatch):

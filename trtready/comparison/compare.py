@@ -30,7 +30,7 @@ _FLOOR = 1e-3
 class Tolerance:
     """`rtol` and `atol` hold the user's own by output name, with "" for all outputs.
 
-    `as_a_whole` is for half-precision arithmetic, whose errors have a long tail: see `_is_close_as_a_whole`.
+    `as_a_whole` is for TF32 and half precision, whose errors have a long tail: see `_is_close_as_a_whole`.
     """
 
     arithmetic: Arithmetic = "float32"

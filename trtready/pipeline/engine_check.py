@@ -39,8 +39,7 @@ def check_engine(checks: Checks, engine: Path) -> None:
     """Raises EngineDoesNotLoad. The reference runs without TF32, and the tolerance allows for the engine's."""
     job, model = checks.job, checks.work.model
     arithmetic = coarsest(checks.tolerance.arithmetic, "tf32" if job.options.tf32 else "float32")
-    is_half = arithmetic in ("float16", "bfloat16")
-    checks.tolerance = dataclasses.replace(checks.tolerance, arithmetic=arithmetic, as_a_whole=is_half)
+    checks.tolerance = dataclasses.replace(checks.tolerance, arithmetic=arithmetic, as_a_whole=arithmetic != "float32")
     subject = Subject("the engine", model, lambda part: _built(checks, part), lambda: _loaded(checks, engine))
     random = twins.random_tensors(model)
     with job.stage("engine_check", "Comparing the engine") as stage, ExitStack() as stack:

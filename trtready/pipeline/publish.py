@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -24,6 +25,7 @@ NAMES = ("model.onnx", "model.onnx.data", "model.engine", REPORT, "report.html",
 _PREFIX = ".trtready-"
 _COMMITTED = ".trtready.committed"
 _REPLACED = "replaced.json"
+_SECONDS_TO_LOCK = 10
 
 
 def route(folder: Path, model: Path | None) -> str:
@@ -63,7 +65,7 @@ def staging_for(folder: Path) -> Iterator[Path]:
         home.mkdir(parents=True, exist_ok=True)
         for left in home.glob(f"{_PREFIX}*"):
             with suppress(OSError), _locked(left, wait=False) as held:
-                if held and any(left.iterdir()):
+                if held and (any(left.iterdir()) or time.time() - left.stat().st_mtime > _SECONDS_TO_LOCK):
                     shutil.rmtree(left)
         staging = home / f"{_PREFIX}{secrets.token_hex(6)}"
         staging.mkdir()

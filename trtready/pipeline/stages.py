@@ -98,9 +98,7 @@ def _attempt(job: Job, work: Work) -> Node | None:
     if checks:
         checks.file = job.staging / MODEL
     misread = None if _stopped(job) else _build_and_check(job, work, machine, checks)
-    if work.blockers and (
-        _stopped(job) or not all(s.status == "passed" for s in report.stages if s.name != "engine_check")
-    ):
+    if work.blockers and not _is_proven(job):
         report.status, report.divergence, report.blockers = "prepared", None, []
         _blocked_by_tables(job, work)
         return None
@@ -206,6 +204,11 @@ def _blocked_by_tables(job: Job, work: Work) -> None:
     job.record(Stage("repair", "failed", work.blockers[0].reason, round(work.seconds["repair"], 3)))
     first = work.blockers[0].node
     write_repro(job, work, [n for n in work.model.graph.walk() if n.origin[0] == first and (n.refusals or n.fault)][:1])
+
+
+def _is_proven(job: Job) -> bool:
+    passed = {stage.name for stage in job.report.stages if stage.status == "passed"}
+    return not _stopped(job) and {"repair_check", "build"} <= passed and bool(passed & {"parse_check", "engine_check"})
 
 
 def _may_be_wrong(work: Work) -> bool:
