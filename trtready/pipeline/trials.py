@@ -62,6 +62,7 @@ class Evidence:
     shown: set[str] = field(default_factory=set)
     vacuous: dict[str, str] = field(default_factory=dict)
     references: dict[str, None] = field(default_factory=dict)
+    partly: dict[str, None] = field(default_factory=dict)
     trouble: str = ""
     count: int = 0
     _levels: dict[str, object] = field(default_factory=dict)
@@ -72,6 +73,8 @@ class Evidence:
         self.references[reference] = None
         self.count += 1
         for error in ruling.errors:
+            if error.vacuous == UNSTABLE:
+                self.partly[error.name] = None
             if error.vacuous in ("", UNSTABLE) or self._has_moved(error, want):
                 self.shown.add(error.name)
             elif self.vacuous.get(error.name) != "constant":
@@ -100,6 +103,9 @@ class Evidence:
             stage.reason = f"{subject} matches {' and '.join(self.references)}, on {sets}" + (
                 f"; {unseen}" if unseen else ""
             )
+
+            if self.partly:
+                stage.reason += f"; {', '.join(map(repr, self.partly))} only up to where the model turns unstable"
 
     def _has_moved(self, error: OutputError, want: Arrays) -> bool:
         if error.vacuous != "constant":
