@@ -9,6 +9,7 @@ A MODEL is an .onnx file, or a folder that holds model.onnx. If a case.json lies
 """
 
 import argparse
+import contextlib
 import json
 import os
 import resource
@@ -191,10 +192,12 @@ def main() -> None:
     args = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Every tool gets its bytecode.
     models = [path / "model.onnx" if path.is_dir() else path for path in args.models]
-    if args.table == "graph":
-        graph_table(models, args.repeats, args.timeout)
-    else:
-        whole_table(models, args.timeout)
+    models = [path.absolute() for path in models]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # Some peers leave files where they run.
+        if args.table == "graph":
+            graph_table(models, args.repeats, args.timeout)
+        else:
+            whole_table(models, args.timeout)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ from trtready.graph.files import Source
 from trtready.graph.save import save
 from trtready.options import Options
 from trtready.pipeline.graphwork import Work, fold_graph, make_target, prepare_graph
-from trtready.repair.driver import Settings
 from trtready.repair.opsets import opset_to_save
+from trtready.repair.settings import Settings
 from trtready.target import Target
 
 _FOLDER = tempfile.TemporaryDirectory()

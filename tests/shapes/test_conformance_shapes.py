@@ -10,7 +10,7 @@ from onnx.backend.test.case.node import collect_testcases
 from trtready.graph.files import Source
 from trtready.options import Options
 from trtready.pipeline.graphwork import fold_graph
-from trtready.repair.driver import Settings
+from trtready.repair.settings import Settings
 from trtready.shapes.sizing import Sizing, evaluate
 from trtready.target import Target
 

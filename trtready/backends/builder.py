@@ -87,14 +87,18 @@ class Builder:
             faults, size = [self._crash("builder", error)], 0
         return Built(faults, None if faults else self._describe(size))
 
-    def read_back(self, destination: Path) -> None:
-        """Write the parsed network as an ONNX model, which finds its weights only in the parsed model's folder."""
-        from trtready.backends.readback.translate import write_model
+    def read_back(self, destination: Path, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Write the parsed network as an ONNX model, which finds its weights only in the parsed model's folder.
 
+        `meanwhile` is called once the child is free again.
+        """
         try:
             network = self._call(building.read_network)
         except ChildError as error:
             raise Unreadable(f"the network cannot be read back: {error}") from None
+        meanwhile()
+        from trtready.backends.readback.translate import write_model
+
         write_model(network, destination)
 
     def cancel(self) -> None:

@@ -116,7 +116,7 @@ class Runtime:
         return outputs
 
     def _start(self) -> Child:
-        return Child(self._timeout, preload=("numpy", "onnxruntime"))
+        return Child(self._timeout, preload=(__name__, "onnxruntime"))
 
     def _open(self, session: Session) -> None:
         arguments = session.key, session.model, session.provider, self._device

@@ -1,5 +1,6 @@
 """Time an engine, the CUDA provider or the CPU provider. Each function here is the whole work of one child."""
 
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -154,13 +155,19 @@ def time_cuda_provider(model: Draft, tf32: bool, feed: Feed, method: Method) -> 
 
 
 def time_cpu_provider(model: Draft, feed: Feed, seconds: float) -> Samples:
-    """The first run is a warm-up, unless it is so long that a second would not be brief."""
+    """The first run is a warm-up, unless it is a long one that spent next to no time on fetching its weights."""
     session = open_session(model)
     given = {entry.name: feed[entry.name] for entry in session.get_inputs()}
-    times: list[float] = []
-    while sum(times) < seconds or (len(times) == 1 and times[0] < 20 * seconds):
+
+    def run() -> float:
         before = time.perf_counter()
         session.run(None, given)
-        times.append(time.perf_counter() - before)
+        return time.perf_counter() - before
+
+    start = os.times()
+    times = [run()]
+    user, system = (after - before for before, after in zip(start[:2], os.times()[:2], strict=True))
+    while sum(times) < seconds or (len(times) == 1 and system > user / 8):
+        times.append(run())
     times = times[1:] or times
     return Samples(compute=[1000 * each for each in times], seconds=sum(times))

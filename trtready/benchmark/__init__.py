@@ -17,7 +17,7 @@ from trtready.options import Options
 from trtready.report.timing import Benchmark
 
 TRTEXEC = Method()
-CPU_SECONDS = 0.1
+CPU_SECONDS = 0.05
 
 
 class NotTimed(MachineError):

@@ -42,7 +42,8 @@ class Build:
         return not self.parsed.faults and not self.blockers
 
     def start(self) -> None:
-        self._future = self.job.workers.threads.submit(self._build)
+        if self.can_start and self._future is None:
+            self._future = self.job.workers.threads.submit(self._build)
 
     def cancel(self) -> None:
         while self._future and not self._future.done():

@@ -11,10 +11,11 @@ from trtready.graph import Model, Node, Value, dims, schemas
 from trtready.graph.files import Source
 from trtready.graph.load import claim_of, load
 from trtready.options import Options
-from trtready.repair.driver import Driver, Settings
+from trtready.repair.driver import Driver
 from trtready.repair.findings import blockers_of, repairs_of
 from trtready.repair.opsets import opset_to_save
 from trtready.repair.rule import Phase, all_rules
+from trtready.repair.settings import Settings
 from trtready.report.findings import Blocker, Profile, Repair
 from trtready.shapes.declared import Declared, declare_inputs, given_ranges
 from trtready.shapes.profiles import Plan, plan_profiles

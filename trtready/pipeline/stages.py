@@ -1,6 +1,7 @@
 """The order of the stages, from a source to a filled staging folder."""
 
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtready.backends.machine import Machine
@@ -15,6 +16,7 @@ from trtready.report.findings import Stage
 from trtready.target import Target, limits
 
 if TYPE_CHECKING:
+    from trtready.pipeline.building import Build
     from trtready.pipeline.checks import Checks
 
 _MOST_RETRIES = 3
@@ -112,7 +114,6 @@ def _attempt(job: Job, work: Work) -> Node | None:
 def _build_and_check(job: Job, work: Work, machine: Machine | None, checks: "Checks | None") -> Node | None:
     if machine is None and not job.options.verify:
         return None
-    from trtready.backends.builder import Unreadable
     from trtready.pipeline.building import Build
     from trtready.pipeline.parse_check import check_parse
     from trtready.pipeline.repair_check import check_repairs
@@ -120,21 +121,14 @@ def _build_and_check(job: Job, work: Work, machine: Machine | None, checks: "Che
     options, parsed, misread = job.options, job.staging / "parsed.onnx", None
     verifying = checks if options.verify else None
     build = Build(job, work, job.staging / MODEL) if machine else None
-    reads_back = bool(build and machine and build.can_start and verifying and options.parse_check and not machine.gpu)
-    started = time.perf_counter()
     try:
-        if reads_back:
-            job.workers.builder.read_back(parsed)
-    except Unreadable as error:
-        reads_back = False
-        job.record(Stage("parse_check", "skipped", str(error)))
-    reading = time.perf_counter() - started
-    try:
-        if build and build.can_start:
+        wanted = machine and verifying and options.parse_check and not machine.gpu
+        reading = _read_back(job, build, parsed) if build and build.can_start and wanted else None
+        if build:
             build.start()
         if verifying and not job.report.stage("repair_check"):
             check_repairs(verifying)
-        if verifying and reads_back and not _stopped(job):
+        if verifying and reading is not None and not _stopped(job):
             misread = check_parse(verifying, parsed)
             stage = job.report.stage("parse_check")
             assert stage
@@ -149,6 +143,19 @@ def _build_and_check(job: Job, work: Work, machine: Machine | None, checks: "Che
     if machine and job.report.engine and not _stopped(job):
         _run_engine(job, machine, verifying)
     return misread
+
+
+def _read_back(job: Job, build: "Build", parsed: Path) -> float | None:
+    """Return the seconds that it took, or None where it cannot be done."""
+    from trtready.backends.builder import Unreadable
+
+    started = time.perf_counter()
+    try:
+        job.workers.builder.read_back(parsed, meanwhile=build.start)
+    except Unreadable as error:
+        job.record(Stage("parse_check", "skipped", str(error)))
+        return None
+    return time.perf_counter() - started
 
 
 def _run_engine(job: Job, machine: Machine, checks: "Checks | None") -> None:

@@ -18,7 +18,8 @@ from trtready.shapes.bodies import Slot, slot_of
 from trtready.shapes.solver import Solver
 
 if TYPE_CHECKING:
-    from trtready.repair.driver import Driver, Settings
+    from trtready.repair.driver import Driver
+    from trtready.repair.settings import Settings
 
 Operand: TypeAlias = "Value | float | Array | np.generic | Sequence[Any] | None"
 """A Python number, or a list of them, takes the type of the operand that it must match: else int64, float32 or bool.

@@ -4,9 +4,8 @@ upgrade its opset, mend it, infer its shapes, fold it, and repair it. What a rul
 and a replacement marks only its readers, so the cost follows the size of the model and of the changes.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trtready.errors import InputError, TrtreadyError
@@ -15,46 +14,21 @@ from trtready.fold.scope import Scope
 from trtready.fold.simplify import SIMPLIFICATIONS
 from trtready.graph import Graph, Model, Node, UnknownRank, Value, schemas
 from trtready.graph.copy import copy_node
-from trtready.graph.dims import Dim, Symbol
 from trtready.graph.load import MOST_NODES
 from trtready.repair import functions, opsets
 from trtready.repair.builder import Builder
+from trtready.repair.lookup import Lookup
 from trtready.repair.rule import Decline, Phase, Rule, all_rules
+from trtready.repair.settings import Settings
 from trtready.shapes import bodies
 from trtready.shapes.infer import has_rule, infer, inherit
 from trtready.shapes.registry import Out, Unknown
 from trtready.shapes.solver import ShapeError, Solver
-from trtready.target import Target
-from trtready.target.limit import ANY
 from trtready.target.operands import ill_typed
 
 _DEEPEST_REWRITE = 40
 _MOST_SWEEPS = 8
 _SKETCH_NODES = 12
-
-
-@dataclass
-class Settings:
-    """`rules` are the names of the rules to use; None means all.
-
-    `literal` keeps every node that is not constant, for a reference that shares little with the prepared model.
-    `shape_inputs` are the inputs for whose values the user gave a range.
-    `ranges` holds the least and greatest size over all profiles, for the dimensions that the user gave both for.
-    `batch` is the dimension that constant Reshape targets may have baked in, with its size at export or 0.
-    `may_hide_a_batch` is set on meeting a target that only `free_every_batch` would change.
-    `vouched` says that the user gave real inputs to check with, or waived the checks.
-    """
-
-    target: Target
-    size_limit: int | None = None
-    rules: Collection[str] | None = None
-    literal: bool = False
-    shape_inputs: Collection[str] = ()
-    ranges: dict[Symbol, tuple[int, int]] = field(default_factory=dict)
-    batch: tuple[Dim, int] | None = None
-    free_every_batch: bool = False
-    may_hide_a_batch: bool = False
-    vouched: bool = False
 
 
 class Use(NamedTuple):
@@ -64,26 +38,6 @@ class Use(NamedTuple):
     place: str
     before: Node | None = None
     after: Sequence[Node] = ()
-
-
-@dataclass
-class _Rules:
-    """The rules in force, looked up by operator and by limit."""
-
-    rules: list[Rule]
-    _found: dict[tuple[str, tuple[str, ...]], list[Rule]] = field(default_factory=dict)
-
-    def matching(self, op: str, refusals: tuple[str, ...]) -> list[Rule]:
-        found = self._found.get((op, refusals))
-        if found is None:
-            found = self._found[op, refusals] = [rule for rule in self.rules if _matches(rule, op, refusals)]
-        return found
-
-
-def _matches(rule: Rule, op: str, refusals: tuple[str, ...]) -> bool:
-    if op in rule.ops or ANY in rule.ops or any(limit.name in refusals for limit in rule.limits):
-        return True
-    return rule.general and "misread_by_parser" in refusals and any(op in limit.ops for limit in rule.limits)
 
 
 class Driver:
@@ -102,7 +56,7 @@ class Driver:
         self._model_rules = [rule for rule in chosen if rule.on_model]
         self._node_rules = sorted((rule for rule in chosen if rule.on_node), key=lambda rule: (rule.phase, rule.last))
         self._mends = self._select(lambda phase: phase == Phase.MEND)
-        self._current = self._so_far = _Rules([])
+        self._current = self._so_far = Lookup([])
 
     def run(self, phases: Iterable[Phase] = Phase) -> None:
         for phase in phases:
@@ -115,7 +69,7 @@ class Driver:
         for _ in range(_MOST_SWEEPS):
             version, self._changed = self.model.space.version, False
             self._sweep(graph, None)
-            self._current = _Rules([])
+            self._current = Lookup([])
             if self._changed:
                 graph.prune(set(self.op.excesses.inputs))
             if version == self.model.space.version and not (self._changed and any(n.dirty for n in graph.walk())):
@@ -178,8 +132,8 @@ class Driver:
             place.rules += (rule,)
             self.uses.append(Use(rule, place.origin[0], place, after))
 
-    def _select(self, wanted: Callable[[Phase], bool]) -> _Rules:
-        return _Rules([rule for rule in self._node_rules if wanted(rule.phase)])
+    def _select(self, wanted: Callable[[Phase], bool]) -> Lookup:
+        return Lookup([rule for rule in self._node_rules if wanted(rule.phase)])
 
     def _enter(self, new: Phase) -> None:
         self.phase = new
@@ -303,7 +257,7 @@ class Driver:
 
     def _facts_from_body(self, node: Node) -> list[Out] | None:
         uses, phase, rules = len(self.uses), self.phase, self._so_far
-        self.phase, self._so_far = Phase.MEND, _Rules([])
+        self.phase, self._so_far = Phase.MEND, Lookup([])
         with self._inside(self._scope) as scope:
             results = self._try(node, "", lambda: self.op.function_body(node))
         self.phase, self._so_far, self.uses[uses:] = phase, rules, []
@@ -325,7 +279,7 @@ class Driver:
             return [same]
         return self._scope.find(node)
 
-    def _repair(self, node: Node, rules: _Rules) -> Sequence[Value | None] | None:
+    def _repair(self, node: Node, rules: Lookup) -> Sequence[Value | None] | None:
         if node.refusals is None and self.phase >= Phase.LOWER:
             node.refusals = self.settings.target.refusals(node)
         matching = rules.matching(node.op, node.refusals or ())

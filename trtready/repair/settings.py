@@ -1,0 +1,31 @@
+"""What a run of the driver is told."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from trtready.graph.dims import Dim, Symbol
+from trtready.target import Target
+
+
+@dataclass
+class Settings:
+    """`rules` are the names of the rules to use; None means all.
+
+    `literal` keeps every node that is not constant, for a reference that shares little with the prepared model.
+    `shape_inputs` are the inputs for whose values the user gave a range.
+    `ranges` holds the least and greatest size over all profiles, for the dimensions that the user gave both for.
+    `batch` is the dimension that constant Reshape targets may have baked in, with its size at export or 0.
+    `may_hide_a_batch` is set on meeting a target that only `free_every_batch` would change.
+    `vouched` says that the user gave real inputs to check with, or waived the checks.
+    """
+
+    target: Target
+    size_limit: int | None = None
+    rules: Collection[str] | None = None
+    literal: bool = False
+    shape_inputs: Collection[str] = ()
+    ranges: dict[Symbol, tuple[int, int]] = field(default_factory=dict)
+    batch: tuple[Dim, int] | None = None
+    free_every_batch: bool = False
+    may_hide_a_batch: bool = False
+    vouched: bool = False
