@@ -33,6 +33,13 @@ def test_a_free_size_that_would_pin_the_batch_is_freed():
     assert_repairs("baked_batch", proto, {"x": normal(2, 3, 4)}, lambda feed: [2 * feed["x"]])
 
 
+def test_a_baked_batch_can_be_fixed_at_another_size(prepare):
+    text = "(float[{},3,4] x) => (float[] y) {{ y = Reshape(x, to) }}"
+    for batch, options in (("batch", {}), (1, {"dynamic_batch": True})):
+        report = prepare(model(text.format(batch), to=[1, 12]), dim="batch=4", **options)
+        assert (report.status, report.profiles[0]["x"].min) == ("ready", [4, 3, 4])
+
+
 def test_dynamic_batch_frees_a_static_model():
     proto = model("(float[1,2,3] x) => (float[1,6] y) { y = Reshape(x, to) }", to=[1, -1])
     x = normal(5, 2, 3)

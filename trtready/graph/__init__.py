@@ -109,7 +109,8 @@ class Value:
         return sizes if len(sizes) == len(self.shape) else None
 
     def made_by(self, *ops: str) -> Node | None:
-        return self.node if self.node is not None and self.node.op in ops else None
+        """The node that makes this, if it is one of these operators and is sound."""
+        return self.node if self.node is not None and self.node.op in ops and not self.node.fault else None
 
     def consumers(self) -> list[Node]:
         """Readers at any depth. A graph's outputs are read by its `exit` node."""

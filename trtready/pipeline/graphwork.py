@@ -4,7 +4,7 @@ import gc
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trtready.errors import InputError, choices
 from trtready.graph import Model, Node, Value, dims, schemas
@@ -71,14 +71,8 @@ def make_target(name: str, options: Options) -> Target:
 
 
 def prepare_graph(source: Source, options: Options, target: Target, examples: Sequence[Shapes] = ()) -> Work:
-    rules = [name for name in all_rules() if name not in options.skip_rule]
     with collector_paused():
-        work = fold_graph(
-            source, options, examples, Settings(target, rules=rules, free_every_batch=options.dynamic_batch)
-        )
-        if not options.dynamic_batch and _loses_batch(work):
-            freed = fold_graph(source, options, examples, Settings(target, rules=rules, free_every_batch=True))
-            work = work if _loses_batch(freed) or any(node.fault for node in freed.model.graph.walk()) else freed
+        work = _fold_with_the_right_batch(source, options, target, examples)
         model, started = work.model, time.perf_counter()
         if stale := [value.name for node in model.graph.walk() for value in node.outputs if _is_stale(value, model)]:
             model.mended["stale_value_info"] = stale
@@ -93,12 +87,35 @@ def prepare_graph(source: Source, options: Options, target: Target, examples: Se
     return work
 
 
+def _fold_with_the_right_batch(source: Source, options: Options, target: Target, examples: Sequence[Shapes]) -> Work:
+    """Take the model at its word first. Only if that goes wrong is more of it put down to a baked batch."""
+    rules = [name for name in all_rules() if name not in options.skip_rule]
+
+    def attempt(free: bool, symbolic: bool) -> Work:
+        settings = Settings(target, rules=rules, free_every_batch=free, symbolic_batch=symbolic)
+        return fold_graph(source, options, examples, settings)
+
+    def is_faulty(work: Work) -> bool:
+        return any(node.fault for node in work.model.graph.walk())
+
+    work = attempt(options.dynamic_batch, options.dynamic_batch)
+    if options.dynamic_batch:
+        return work
+    if work.request.fixed and is_faulty(work):
+        other = attempt(False, True)
+        work = other if any(use.rule == "baked_batch" for use in other.driver.uses) else work
+    if _loses_batch(work):
+        other = attempt(True, work.driver.settings.symbolic_batch)
+        work = work if _loses_batch(other) or is_faulty(other) else other
+    return work
+
+
 def reinterpret(
     source: Source, options: Options, work: Work, examples: Sequence[Shapes], rules: Collection[str]
 ) -> Model:
     """The original with only these repairs, and nothing folded but its constants."""
     used = work.driver.settings
-    settings = Settings(used.target, rules=rules, literal=True, free_every_batch=used.free_every_batch)
+    settings = replace(used, rules=rules, literal=True)
     with collector_paused():
         twin = fold_graph(source, options, examples, settings)
         twin.driver.run(phase for phase in Phase if phase != Phase.MEND and rules)
@@ -125,7 +142,7 @@ def fold_graph(source: Source, options: Options, examples: Sequence[Shapes], set
     loaded = time.perf_counter()
     solver = Solver(model.space)
     request = read_request(options, list(model.declared))
-    declared = declare_inputs(model, solver, request, examples, options.dynamic_batch)
+    declared = declare_inputs(model, solver, request, examples, options.dynamic_batch, settings.symbolic_batch)
     settings.ranges = given_ranges(model, request, declared)
     settings.size_limit, settings.batch, settings.shape_inputs = options.size_limit, declared.batch, declared.values
     settings.vouched = bool(examples) or not options.verify

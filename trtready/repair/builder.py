@@ -14,6 +14,7 @@ from trtready.graph.copy import copy_graph
 from trtready.graph.dtypes import Array
 from trtready.graph.tensor import Tensor
 from trtready.repair import functions
+from trtready.repair.rule import Decline
 from trtready.shapes.bodies import Slot, slot_of
 from trtready.shapes.solver import Solver
 
@@ -27,6 +28,7 @@ A list that holds values is joined into one int64 vector, as for a shape."""
 Body: TypeAlias = Callable[..., Sequence[Value]]
 
 _DEEPEST_FORCE = 200
+_LONGEST_RANGE = 1 << 22
 
 
 class Operator(Protocol):
@@ -174,6 +176,8 @@ class Builder:
             return operand
         if isinstance(operand, np.ndarray | np.generic):
             return self.constant(operand)
+        if isinstance(operand, range) and len(operand) > _LONGEST_RANGE:
+            raise Decline(f"it would need a table of {len(operand):,} numbers")
         if isinstance(operand, Sequence) and any(isinstance(part, Value) for part in operand):
             return self.pack(*operand)
         found = schemas.signature(op)

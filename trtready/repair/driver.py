@@ -139,6 +139,8 @@ class Driver:
         self.phase = new
         self._so_far = self._select(lambda phase: Phase.MEND < phase <= new)
         self._current = self._select(lambda phase: Phase.MEND < phase == new)
+        if new == Phase.SIZES and any(node.fault for node in self.model.graph.walk()):
+            return  # These rules follow sizes through the whole graph, and the model is blocked anyway.
         for rule in self._model_rules:
             if rule.phase == new and rule.on_model:
                 self.active.append(rule.name)

@@ -16,6 +16,7 @@ class Settings:
     `ranges` holds the least and greatest size over all profiles, for the dimensions that the user gave both for.
     `batch` is the dimension that constant Reshape targets may have baked in, with its size at export or 0.
     `may_hide_a_batch` is set on meeting a target that only `free_every_batch` would change.
+    `symbolic_batch` leaves a batch that `--dim` fixes to the profile, so that a baked one can still be told apart.
     `vouched` says that the user gave real inputs to check with, or waived the checks.
     """
 
@@ -28,4 +29,5 @@ class Settings:
     batch: tuple[Dim, int] | None = None
     free_every_batch: bool = False
     may_hide_a_batch: bool = False
+    symbolic_batch: bool = False
     vouched: bool = False

@@ -28,7 +28,12 @@ class Declared:
 
 
 def declare_inputs(
-    model: Model, solver: Solver, request: Request, examples: Sequence[Shapes], dynamic_batch: bool = False
+    model: Model,
+    solver: Solver,
+    request: Request,
+    examples: Sequence[Shapes],
+    dynamic_batch: bool = False,
+    symbolic_batch: bool = False,
 ) -> Declared:
     declared = Declared()
     stated = {value.name: _stated(model, value, [*request.shapes, *examples]) for value in model.graph.inputs}
@@ -52,7 +57,7 @@ def declare_inputs(
             size = model.space.symbol("input", name)
             for alias in {name, dim or name}:
                 declared.named.setdefault(alias, []).extend(dims.symbols_of(size))
-            fixed = request.fixed.get(name, request.fixed.get(dim or name))
+            fixed = None if symbolic_batch and not axis else request.fixed.get(name, request.fixed.get(dim or name))
             sizes.append(shared.setdefault(name, size if fixed is None else fixed))
         value.shape = model.input_dims[value.name] = tuple(sizes)
         if value.dtype == dtypes.INT64 and value.shape in ((), (1,)):

@@ -66,6 +66,8 @@ def check_form(node: Node) -> None:
     if found is None or "::" in node.op:
         return
     inputs = node.inputs
+    if len(inputs) > found.most_inputs and any(inputs[found.most_inputs :]):
+        raise ShapeError(f"has {len(inputs)} inputs, and takes {found.most_inputs}")
     for index in found.required_inputs:
         if index >= len(inputs) or inputs[index] is None:
             raise ShapeError(f"lacks its input {found.schema.inputs[index].name!r}")

@@ -41,7 +41,7 @@ class Target:
             try:
                 if entry.test(node):
                     broken += (entry.name,)
-            except (UnknownRank, LookupError, TypeError, ValueError):
+            except (UnknownRank, LookupError, TypeError, ValueError, AttributeError):
                 continue  # The node is malformed or its shapes unknown, and is blocked for that.
         if self.misread and (node.origin[0], node.op) in self.misread:
             broken += ("misread_by_parser",)
