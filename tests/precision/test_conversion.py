@@ -14,7 +14,6 @@ from trtready.graph.naming import assign_names
 from trtready.graph.save import to_proto
 from trtready.options import Options
 from trtready.pipeline.prepare import run_prepare
-from trtready.pipeline.workers import Workers
 from trtready.precision import HALVES, reals
 from trtready.precision.retype import retyped
 from trtready.precision.search import fewest
@@ -55,12 +54,6 @@ HARD = {
         {"x": X["x"] * np.float32([[1], [0], [1], [1]])},
     ),
 }
-
-
-@pytest.fixture(scope="module")
-def workers():
-    with Workers("rtx", Options()) as shared:
-        yield shared
 
 
 @pytest.fixture

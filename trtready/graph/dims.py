@@ -6,7 +6,7 @@ Expressions are interned, so `==` is identity and proves equality. Inequality pr
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, TypeAlias
 
 Bound: TypeAlias = int | float
@@ -28,7 +28,7 @@ class Space:
         self.memo: dict[tuple[object, ...], Dim] = {}
 
     def symbol(self, origin: Origin, name: str = "", low: Bound = 0, high: Bound = INFINITY, depth: int = 0) -> Expr:
-        return _lift(Symbol(self, origin, name, low, high, depth))
+        return lifted(Symbol(self, origin, name, low, high, depth))
 
     def learned(self) -> None:
         self.version += 1
@@ -127,10 +127,6 @@ Dim: TypeAlias = int | Expr
 def as_symbol(dim: Dim | None) -> Symbol | None:
     atom = dim.atom if isinstance(dim, Expr) else None
     return atom if isinstance(atom, Symbol) else None
-
-
-def lifted(atom: Atom) -> Dim:
-    return _lift(atom)
 
 
 def symbols_of(dim: Dim) -> list[Symbol]:
@@ -243,7 +239,7 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     """Put values for symbols. Raises ZeroDivisionError where the expression does."""
     if isinstance(dim, int):
         return dim
-    return _rebuild(dim, lambda s: values[s] if s in values else _lift(s), lambda arg: substitute(arg, values))
+    return _rebuild(dim, lambda s: values[s] if s in values else lifted(s), lambda arg: substitute(arg, values))
 
 
 def linear_in(dim: Expr, symbol: Symbol) -> tuple[int, Dim] | None:
@@ -251,17 +247,8 @@ def linear_in(dim: Expr, symbol: Symbol) -> tuple[int, Dim] | None:
     factor = dim.terms.get((symbol,))
     if factor is None:
         return None
-    rest = dim - _lift(symbol) * factor
+    rest = dim - lifted(symbol) * factor
     return None if isinstance(rest, Expr) and symbol in rest.symbols else (factor, rest)
-
-
-def atoms_of(dim: Dim) -> Iterator[Atom]:
-    """Every atom, inner ones too."""
-    for monomial in _terms(dim):
-        for atom in monomial:
-            yield atom
-            for arg in atom.args:
-                yield from atoms_of(arg)
 
 
 def spell(dim: Dim, name: Callable[[Symbol], str]) -> str:
@@ -325,7 +312,8 @@ def _make(space: Space, terms: dict[Monomial, int]) -> Dim:
     return space.expressions[key]
 
 
-def _lift(atom: Atom) -> Expr:
+def lifted(atom: Atom) -> Expr:
+    """The atom alone, as an expression."""
     result = _make(atom.space, {(atom,): 1})
     assert isinstance(result, Expr)
     return result
@@ -337,7 +325,7 @@ def _apply(kind: str, *args: Dim) -> Dim:
         space.atoms[kind, args] = Atom(space, kind, args)
     atom = space.atoms[kind, args]
     low, high = _atom_bounds(atom)
-    return int(low) if low == high else _lift(atom)
+    return int(low) if low == high else lifted(atom)
 
 
 def _add(a: Dim, b: Dim) -> Dim:
@@ -375,7 +363,7 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
         if factor == 1 and len(monomial) == 1 and monomial[0].kind == "//":
             inner, divisor = monomial[0].args
             if isinstance(divisor, int):
-                return whole + (inner + (rest - _lift(monomial[0])) * divisor) // (divisor * b)
+                return whole + (inner + (rest - lifted(monomial[0])) * divisor) // (divisor * b)
     return whole + _apply("//", rest, b)
 
 
@@ -409,8 +397,10 @@ def _maximum(a: Dim, b: Dim) -> Dim:
 
 
 def _broadcast(a: Dim, b: Dim) -> Dim:
-    if a == maximum(b, 0) or b == maximum(a, 0):  # Both are sizes, so neither is negative.
-        return b if a == maximum(b, 0) else a
+    if a == maximum(b, 0):  # Both are sizes, so neither is negative.
+        return b
+    if b == maximum(a, 0):
+        return a
     operands = _operands("broadcast", a, b)
     for dim in operands:
         if differ(dim, 1):
@@ -446,7 +436,7 @@ def _rebuild(dim: Expr, leaf: Callable[[Symbol], Dim], inner: Callable[[Dim], Di
 def _resolve(dim: Dim, _: Dim) -> Dim:
     assert isinstance(dim, Expr)
     try:
-        return _rebuild(dim, lambda s: _lift(s) if s.value is None else resolve(s.value), resolve)
+        return _rebuild(dim, lambda s: lifted(s) if s.value is None else resolve(s.value), resolve)
     except ZeroDivisionError:
         return dim
 
@@ -479,7 +469,7 @@ def _not_negative(dim: Dim, depth: int) -> bool:
         (atom,) = monomial
         if isinstance(atom, Symbol) and (atom.ceiling is None or factor > 0):
             continue
-        rest = dim - _lift(atom) * factor
+        rest = dim - lifted(atom) * factor
         if isinstance(atom, Symbol):
             assert atom.ceiling is not None
             proven = _not_negative(rest + atom.ceiling * factor, depth - 1)

@@ -78,8 +78,8 @@ class References:
         """Its opset is lowered to one that ONNX Runtime loads, where no operator that it uses is newer."""
         with collector_paused():
             model = load(self._job.source, self._job.options.outputs)
-        found = (schemas.signature(op) for op in {node.op for node in model.graph.walk() if "::" not in node.op})
         if model.opsets[""] > schemas.NEWEST and not model.functions:
+            found = (schemas.signature(op) for op in {node.op for node in model.graph.walk() if "::" not in node.op})
             newest = max((entry.schema.since_version for entry in found if entry), default=0)
             model.opsets[""] = max(schemas.NEWEST, newest)
         return model
