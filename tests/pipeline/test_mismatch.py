@@ -6,7 +6,8 @@ import pytest
 
 from tests.support import model, normal, run
 from trtready.pipeline import graphwork
-from trtready.repair.rule import Phase, Rule, all_rules
+from trtready.repair.catalogue import all_rules
+from trtready.repair.rule import Phase, Rule
 
 TRILU = "(float[3,3] x) => (float[3,3] y) { e = Exp(x) \n [triangle] t = Trilu(e) \n y = Neg(t) }"
 
@@ -16,7 +17,7 @@ def plant(monkeypatch):
     def add(ops, function):
         planted = Rule("planted", "exact", "Wrong.", "test", Phase.PATTERN, tuple(ops.split()), on_node=function)
         rules = all_rules() | {"planted": planted}
-        for module in ("repair.driver", "repair.findings", "pipeline.graphwork", "pipeline.references"):
+        for module in ("pipeline.graphwork", "pipeline.references"):
             monkeypatch.setattr(f"trtready.{module}.all_rules", lambda: rules)
 
     return add

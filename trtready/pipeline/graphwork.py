@@ -11,10 +11,11 @@ from trtready.graph import Model, Node, Value, dims, schemas
 from trtready.graph.files import Source
 from trtready.graph.load import claim_of, load
 from trtready.options import Options
+from trtready.repair.catalogue import all_rules
 from trtready.repair.driver import Driver
 from trtready.repair.findings import blockers_of, repairs_of
 from trtready.repair.opsets import opset_to_save
-from trtready.repair.rule import Phase, all_rules
+from trtready.repair.rule import Phase
 from trtready.repair.settings import Settings
 from trtready.report.findings import Blocker, Profile, Repair
 from trtready.shapes.declared import Declared, declare_inputs, given_ranges
@@ -78,7 +79,7 @@ def prepare_graph(source: Source, options: Options, target: Target, examples: Se
             model.mended["stale_value_info"] = stale
         work.driver.run(phase for phase in Phase if phase != Phase.MEND)
         _finish(model)
-        work.repairs = repairs_of(model, work.driver.uses)
+        work.repairs = repairs_of(model, work.driver.uses, all_rules())
         work.blockers = blockers_of(model, target)
         work.notes = [*work.declared.notes, *work.driver.notes]
         work.plan = plan_profiles(model, Sizing(model, work.driver.solver), work.request, work.declared, examples)
@@ -89,7 +90,7 @@ def prepare_graph(source: Source, options: Options, target: Target, examples: Se
 
 def _fold_with_the_right_batch(source: Source, options: Options, target: Target, examples: Sequence[Shapes]) -> Work:
     """Take the model at its word first. Only if that goes wrong is more of it put down to a baked batch."""
-    rules = [name for name in all_rules() if name not in options.skip_rule]
+    rules = [rule for rule in all_rules().values() if rule.name not in options.skip_rule]
 
     def attempt(free: bool, symbolic: bool) -> Work:
         settings = Settings(target, rules=rules, free_every_batch=free, symbolic_batch=symbolic)
@@ -115,7 +116,7 @@ def reinterpret(
 ) -> Model:
     """The original with only these repairs, and nothing folded but its constants."""
     used = work.driver.settings
-    settings = replace(used, rules=rules, literal=True)
+    settings = replace(used, rules=[rule for rule in used.rules if rule.name in rules], literal=True)
     with collector_paused():
         twin = fold_graph(source, options, examples, settings)
         twin.driver.run(phase for phase in Phase if phase != Phase.MEND and rules)

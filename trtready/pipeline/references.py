@@ -14,7 +14,8 @@ from trtready.graph.load import load
 from trtready.graph.naming import assign_names
 from trtready.pipeline.graphwork import Work, collector_paused, reinterpret
 from trtready.pipeline.job import Job
-from trtready.repair.rule import Phase, all_rules
+from trtready.repair.catalogue import all_rules
+from trtready.repair.rule import Phase
 
 _EVALUATOR_WORK = 2 * 10**8
 """onnx.reference is plain Python: past this many multiply-adds it comes last, and gives no second opinion."""

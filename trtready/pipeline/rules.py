@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trtready.errors import InputError, choices
-from trtready.repair.rule import all_rules
+from trtready.repair.catalogue import all_rules
 from trtready.report.findings import Fidelity
 from trtready.target.limit import ANY
 

@@ -18,7 +18,7 @@ from trtready.graph.load import MOST_NODES
 from trtready.repair import functions, opsets
 from trtready.repair.builder import Builder
 from trtready.repair.lookup import Lookup
-from trtready.repair.rule import Decline, Phase, Rule, all_rules
+from trtready.repair.rule import Decline, Phase, Rule
 from trtready.repair.settings import Settings
 from trtready.shapes import bodies
 from trtready.shapes.infer import has_rule, infer, inherit
@@ -52,9 +52,9 @@ class Driver:
         self._scope = Scope()
         self._made = 0
         self._changed = False
-        chosen = [rule for rule in all_rules().values() if settings.rules is None or rule.name in settings.rules]
-        self._model_rules = [rule for rule in chosen if rule.on_model]
-        self._node_rules = sorted((rule for rule in chosen if rule.on_node), key=lambda rule: (rule.phase, rule.last))
+        self._model_rules = [rule for rule in settings.rules if rule.on_model]
+        node_rules = (rule for rule in settings.rules if rule.on_node)
+        self._node_rules = sorted(node_rules, key=lambda rule: (rule.phase, rule.last))
         self._mends = self._select(lambda phase: phase == Phase.MEND)
         self._current = self._so_far = Lookup([])
 

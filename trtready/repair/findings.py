@@ -1,10 +1,10 @@
 """What the driver did and what it could not do, as data for the report."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from trtready.graph import EXIT, Model, Node, dtypes, schemas
 from trtready.repair.driver import Use
-from trtready.repair.rule import all_rules
+from trtready.repair.rule import Rule
 from trtready.report.findings import Blocker, Repair, Sketch
 from trtready.target import Target, limits
 from trtready.target.boundary import boundary_refusal
@@ -14,8 +14,7 @@ _MOST_NEIGHBOURS = 4
 _INVALID = "The model cannot run as it is: export it again, or mend the node with --surgery."
 
 
-def repairs_of(model: Model, uses: Iterable[Use]) -> list[Repair]:
-    rules = all_rules()
+def repairs_of(model: Model, uses: Iterable[Use], rules: Mapping[str, Rule]) -> list[Repair]:
     found: dict[str, Repair] = {}
     mended = (Use(rule, str(place)) for rule, places in model.mended.items() for place in places)
     for use in (*mended, *uses):

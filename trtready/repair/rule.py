@@ -1,12 +1,10 @@
 """How a repair is written. A rule's name describes the problem, and its docstring is its page in the manual."""
 
-import importlib
 import inspect
-import pkgutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cache
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from trtready.graph import Model, Node, Value
@@ -49,7 +47,7 @@ class Rule:
     name: str
     kind: Fidelity
     doc: str
-    family: str
+    family: str = ""
     phase: Phase = Phase.MEND
     ops: tuple[str, ...] = ()
     limits: tuple[Limit, ...] = ()
@@ -63,7 +61,7 @@ class Rule:
         return " ".join(self.doc.split("\n\n")[0].split())
 
 
-_RULES: dict[str, Rule] = {}
+_BY_MODULE: dict[str, list[Rule]] = {}
 
 
 def rule(
@@ -107,21 +105,17 @@ def model_rule(*, kind: Fidelity, phase: Phase) -> Callable[[ModelFunction], Mod
     return register
 
 
-def describe(name: str, kind: Fidelity, doc: str) -> None:
-    """Give a page to a repair that the loader or the driver makes itself."""
-    _RULES[name] = Rule(name, kind, inspect.cleandoc(doc), "files")
+def describe(name: str, kind: Fidelity, doc: str) -> Rule:
+    """Return the manual's page for a repair that the loader or the driver makes itself."""
+    return Rule(name, kind, inspect.cleandoc(doc))
 
 
-@cache
-def all_rules() -> dict[str, Rule]:
-    """By family, then in the order written."""
-    package = importlib.import_module("trtready.repair.rules")
-    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        importlib.import_module(module.name)
-    return {entry.name: entry for entry in sorted(_RULES.values(), key=lambda entry: entry.family)}
+def rules_in(module: ModuleType, family: str) -> list[Rule]:
+    """Return a module's rules in the order written, and then the repairs that it lists in `DESCRIBED`."""
+    found = [*_BY_MODULE.get(module.__name__, ()), *getattr(module, "DESCRIBED", ())]
+    return [replace(entry, family=family) for entry in found]
 
 
 def _add(function: Callable[..., Any], kind: Fidelity, **fields: Any) -> None:
-    name = function.__name__
-    assert name not in _RULES, name
-    _RULES[name] = Rule(name, kind, inspect.getdoc(function) or "", function.__module__.rpartition(".")[2], **fields)
+    entry = Rule(function.__name__, kind, inspect.getdoc(function) or "", **fields)
+    _BY_MODULE.setdefault(function.__module__, []).append(entry)

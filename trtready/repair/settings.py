@@ -1,15 +1,16 @@
 """What a run of the driver is told."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from trtready.graph.dims import Dim, Symbol
+from trtready.repair.rule import Rule
 from trtready.target import Target
 
 
 @dataclass
 class Settings:
-    """`rules` are the names of the rules to use; None means all.
+    """`rules` are the rules to use, in order of priority.
 
     `literal` keeps every node that is not constant, for a reference that shares little with the prepared model.
     `shape_inputs` are the inputs for whose values the user gave a range.
@@ -22,7 +23,7 @@ class Settings:
 
     target: Target
     size_limit: int | None = None
-    rules: Collection[str] | None = None
+    rules: Sequence[Rule] = ()
     literal: bool = False
     shape_inputs: Collection[str] = ()
     ranges: dict[Symbol, tuple[int, int]] = field(default_factory=dict)

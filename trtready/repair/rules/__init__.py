@@ -1,1 +1,1 @@
-"""The rules, one module for each family. Every module here is found and loaded."""
+"""The repairs, one module for each family. `catalogue.py` lists them."""
