@@ -17,13 +17,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-from trtready.backends import trt as differences
 from trtready.backends.machine import RTX_CAPABILITIES
-from trtready.backends.readback import snapshot
-from trtready.backends.readback.translate import TRANSLATIONS
+from trtready.backends.tensorrt import compat as differences
+from trtready.backends.tensorrt.readback import snapshot
+from trtready.backends.tensorrt.readback.translate import TRANSLATIONS
 
-BACKENDS = Path(differences.__file__).parent
-FILES = ("trt.py", "building.py", "engine.py", "timed.py", "trials.py", "readback/snapshot.py")
+BACKENDS = Path(differences.__file__).parents[1]
+FILES = (
+    "tensorrt/compat.py",
+    "tensorrt/build_child.py",
+    "tensorrt/engine.py",
+    "tensorrt/readback/snapshot.py",
+    "timing.py",
+    "smoke.py",
+)
 RELEASES = {"10": "tensorrt-cu13-bindings==10.16.*", "11": "tensorrt-cu13-bindings==11.*"}
 SYMBOLS = (
     "createInferBuilder_INTERNAL createInferRefitter_INTERNAL createInferRuntime_INTERNAL createNvOnnxParser_INTERNAL "

@@ -17,15 +17,15 @@ import onnx
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import trtready
-from trtready.backends.runtime import Runtime
-from trtready.comparison.compare import cosine, relative_error
-from trtready.comparison.subject import on_runtime
-from trtready.comparison.twins import in_float32
+from trtready.backends.onnxruntime import Runtime
+from trtready.checks.compare import cosine, relative_error
+from trtready.checks.runnable import on_runtime
+from trtready.checks.variants import in_float32
 from trtready.graph.files import open_model
 from trtready.graph.naming import assign_names
-from trtready.pipeline.graphwork import analyse
+from trtready.pipeline.graph_stage import analyse
 from trtready.precision import HALVES
-from trtready.shapes.cost import multiply_adds, volume
+from trtready.profiles.cost import multiply_adds, volume
 
 
 def shape_options(folder):

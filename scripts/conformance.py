@@ -28,9 +28,9 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
+from trtready.api.prepare import run_prepare
 from trtready.graph import RANDOM_OPS
 from trtready.options import Options
-from trtready.pipeline.prepare import run_prepare
 from trtready.pipeline.workers import Workers
 
 STORED = re.compile(

@@ -20,8 +20,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from trtready.backends.builder import Builder
 from trtready.backends.machine import choose_target
+from trtready.backends.tensorrt.builder import EngineBuilder
 from trtready.options import Options
 
 pick, between = random.choice, random.randint
@@ -348,7 +348,7 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     onnxruntime.set_default_logger_severity(4)
-    with Builder(choose_target("auto"), Options()) as builder, tempfile.TemporaryDirectory() as scratch:
+    with EngineBuilder(choose_target("auto"), Options()) as builder, tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for op in arguments.operators:
             counts = Counter()

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import pytest
 
 from tests.support import write
+from trtready.api.prepare import run_prepare
 from trtready.cli import run
 from trtready.options import Options
-from trtready.pipeline.prepare import run_prepare
 from trtready.pipeline.workers import Workers
 
 

@@ -14,13 +14,13 @@ import onnx.parser
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
-from trtready.backends.builder import Builder
+from trtready.backends.tensorrt.builder import EngineBuilder
 from trtready.graph.files import Source
 from trtready.graph.save import save
 from trtready.options import Options
-from trtready.pipeline.graphwork import Work, fold_graph, make_target, prepare_graph
-from trtready.repair.opsets import opset_to_save
-from trtready.repair.settings import Settings
+from trtready.pipeline.graph_stage import Work, fold_graph, make_target, prepare_graph
+from trtready.rewrite.opsets import opset_to_save
+from trtready.rewrite.settings import Settings
 from trtready.target import Target
 
 _FOLDER = tempfile.TemporaryDirectory()
@@ -66,7 +66,7 @@ def run_reference(proto, feed):
 
 @functools.cache
 def builder():
-    shared = Builder("rtx", Options(timeout=300))
+    shared = EngineBuilder("rtx", Options(timeout=300))
     atexit.register(shared.close)
     return shared
 

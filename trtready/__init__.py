@@ -7,12 +7,13 @@ from trtready.errors import InputError, MachineError, TrtreadyError
 from trtready.version import __version__
 
 if TYPE_CHECKING:
-    from trtready.api import check, prepare, verify
+    from trtready.api.bench import bench
+    from trtready.api.cache import cache
+    from trtready.api.doctor import doctor
+    from trtready.api.prepare import check, prepare
+    from trtready.api.rules import rules
+    from trtready.api.verify import verify
     from trtready.farm import build_all
-    from trtready.pipeline.bench import bench
-    from trtready.pipeline.doctor import doctor
-    from trtready.pipeline.rules import rules
-    from trtready.pipeline.store import cache
     from trtready.report import Report
 
 __all__ = [
@@ -33,14 +34,14 @@ __all__ = [
 
 _HOMES = {
     "Report": "report",
-    "bench": "pipeline.bench",
+    "bench": "api.bench",
     "build_all": "farm",
-    "cache": "pipeline.store",
-    "check": "api",
-    "doctor": "pipeline.doctor",
-    "prepare": "api",
-    "rules": "pipeline.rules",
-    "verify": "api",
+    "cache": "api.cache",
+    "check": "api.prepare",
+    "doctor": "api.doctor",
+    "prepare": "api.prepare",
+    "rules": "api.rules",
+    "verify": "api.verify",
 }
 
 if not TYPE_CHECKING:

@@ -1,8 +1,8 @@
 import onnx
 import pytest
 
-from trtready.backends.builder import Builder
 from trtready.backends.machine import is_installed
+from trtready.backends.tensorrt.builder import EngineBuilder
 from trtready.options import Options
 
 
@@ -10,7 +10,7 @@ from trtready.options import Options
 def builder():
     if not is_installed("rtx"):
         pytest.skip("TensorRT for RTX is not installed")
-    with Builder("rtx", Options()) as started:
+    with EngineBuilder("rtx", Options()) as started:
         yield started
 
 

@@ -4,10 +4,10 @@ import signal
 
 import pytest
 
-from trtready.backends.builder import Builder, Port
-from trtready.backends.faults import clean, named_in, nodes_of
 from trtready.backends.machine import Gpu, is_installed
-from trtready.backends.trtexec import trtexec_line
+from trtready.backends.tensorrt.builder import EngineBuilder, Port
+from trtready.backends.tensorrt.faults import clean, named_in, nodes_of
+from trtready.backends.tensorrt.trtexec import trtexec_line
 from trtready.errors import InputError, MachineError
 from trtready.options import Options
 from trtready.report.findings import ShapeRange
@@ -76,7 +76,7 @@ def test_a_crash_is_a_fault_and_the_next_call_works(builder, saved):
 
 
 def test_a_hang_is_a_fault(saved):
-    with Builder("rtx", Options(timeout=3)) as builder:
+    with EngineBuilder("rtx", Options(timeout=3)) as builder:
         builder.parse(saved(RELU))
         hung = builder.build(BATCHES, None, lambda _: os.kill(builder._child._process.pid, signal.SIGSTOP))
     assert "no answer in 3 s" in hung.faults[0].message
@@ -84,13 +84,13 @@ def test_a_hang_is_a_fault(saved):
 
 def test_build_options_reach_the_builder(saved, tmp_path):
     options = Options(compute_capability=["8.9", 86], tf32=False, workspace="1G", optimization_level=1)
-    with Builder("rtx", options) as builder:
+    with EngineBuilder("rtx", options) as builder:
         builder.parse(saved(RELU))
         assert builder.build(BATCHES).engine.compute_capabilities == [86, 89]
 
 
 def test_a_turing_card_gets_an_engine_of_its_own(saved):
-    with Builder("rtx", Options(), Gpu(0, "Tesla T4", 75, 15360)) as builder:
+    with EngineBuilder("rtx", Options(), Gpu(0, "Tesla T4", 75, 15360)) as builder:
         builder.parse(saved(RELU))
         assert builder.build(BATCHES).engine.compute_capabilities == [75]
 
@@ -98,7 +98,7 @@ def test_a_turing_card_gets_an_engine_of_its_own(saved):
 def test_a_broken_plugin_library_is_bad_input(saved, tmp_path):
     (tmp_path / "plugin.so").write_text("text")
     with (
-        Builder("rtx", Options(plugin=tmp_path / "plugin.so")) as builder,
+        EngineBuilder("rtx", Options(plugin=tmp_path / "plugin.so")) as builder,
         pytest.raises(InputError, match="does not load"),
     ):
         builder.parse(saved(RELU))
@@ -106,7 +106,7 @@ def test_a_broken_plugin_library_is_bad_input(saved, tmp_path):
 
 @pytest.mark.skipif(is_installed("tensorrt"), reason="classic TensorRT is installed")
 def test_a_missing_tensorrt_names_its_install_command(saved):
-    with Builder("tensorrt", Options()) as builder, pytest.raises(MachineError, match=r"trtready\[tensorrt\]"):
+    with EngineBuilder("tensorrt", Options()) as builder, pytest.raises(MachineError, match=r"trtready\[tensorrt\]"):
         builder.parse(saved(RELU))
 
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
+from trtready.api.doctor import conflicts, doctor
 from trtready.backends import machine
-from trtready.backends.machine import Driver, Gpu
-from trtready.pipeline.doctor import conflicts, doctor
+from trtready.backends.machine import Gpu, NvidiaDriver
 
 pytestmark = pytest.mark.skipif(not machine.is_installed("rtx"), reason="TensorRT for RTX is not installed")
 
@@ -31,7 +31,7 @@ def test_a_broken_install_is_diagnosed(tmp_path):
 @pytest.mark.skipif(machine.is_installed("tensorrt"), reason="classic TensorRT is installed")
 def test_a_card_that_rtx_cannot_use_gets_the_install_command(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
-    monkeypatch.setattr(machine, "ask_driver", lambda: Driver([Gpu(0, "NVIDIA H100", 90, 81559)], "580", 13))
+    monkeypatch.setattr(machine, "ask_driver", lambda: NvidiaDriver([Gpu(0, "NVIDIA H100", 90, 81559)], "580", 13))
     health = doctor()
     fixes = {finding.subject: finding.fix for finding in health.findings if finding.condition == "problem"}
     assert "pip install 'trtready[tensorrt]'" in fixes["TensorRT for RTX"]

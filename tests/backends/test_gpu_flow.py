@@ -13,9 +13,9 @@ import trtready
 from tests import support
 from trtready.backends import machine
 from trtready.backends.child import ChildError
-from trtready.backends.engine import EngineDoesNotLoad, Interface
-from trtready.backends.machine import Driver, Gpu
+from trtready.backends.machine import Gpu, NvidiaDriver
 from trtready.backends.stopwatch import Samples
+from trtready.backends.tensorrt.engine import EngineDoesNotLoad, Interface
 from trtready.cli import run
 from trtready.report.codec import read_report
 from trtready.report.findings import ShapeRange
@@ -62,9 +62,9 @@ def gpu(monkeypatch, tmp_path):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
-    monkeypatch.setattr(machine, "ask_driver", lambda: Driver([Gpu(0, "NVIDIA L4", 89, 1)], "580", 13))
+    monkeypatch.setattr(machine, "ask_driver", lambda: NvidiaDriver([Gpu(0, "NVIDIA L4", 89, 1)], "580", 13))
     monkeypatch.setattr("trtready.benchmark.Child", Timer)
-    for module in ("pipeline.engine_check", "pipeline.timing", "pipeline.bench", "backends.engine"):
+    for module in ("pipeline.engine_check", "pipeline.timing", "api.bench", "backends.tensorrt.engine"):
         monkeypatch.setattr(f"trtready.{module}.EngineRunner", Runner)
     source = support.write(MODEL)
     state.prepare = lambda **options: trtready.prepare(
@@ -114,7 +114,7 @@ def test_a_bad_engine_is_never_delivered(gpu, fault, options, outcome):
 
 def test_a_cached_engine_is_checked_once_there_is_a_gpu_and_timed_every_time(gpu, monkeypatch):
     with monkeypatch.context() as laptop:
-        laptop.setattr(machine, "ask_driver", Driver)
+        laptop.setattr(machine, "ask_driver", NvidiaDriver)
         assert gpu.prepare(cache=True, benchmark=False).stage("engine_check").status == "skipped"
     first = gpu.prepare(cache=True)
     assert (first.stage("engine_check").status, first.notes[-1]) == ("passed", "The engine came from the cache.")

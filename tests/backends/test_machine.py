@@ -7,8 +7,8 @@ import pytest
 
 from trtready.backends import machine
 from trtready.backends.child import Child
-from trtready.backends.engine import EngineDoesNotLoad, EngineRunner, Interface, show_cudart_to_polygraphy
-from trtready.backends.machine import Driver, Gpu
+from trtready.backends.machine import Gpu, NvidiaDriver
+from trtready.backends.tensorrt.engine import EngineDoesNotLoad, EngineRunner, Interface, show_cudart_to_polygraphy
 from trtready.errors import InputError, MachineError
 from trtready.options import Options
 from trtready.report.findings import ShapeRange
@@ -17,15 +17,15 @@ L4, H100, V100 = Gpu(0, "NVIDIA L4", 89, 23034), Gpu(0, "NVIDIA H100", 90, 81559
 
 
 def driver(*gpus, cuda=13):
-    return Driver(list(gpus), "580.1", cuda)
+    return NvidiaDriver(list(gpus), "580.1", cuda)
 
 
 @pytest.mark.parametrize(
     ("target", "options", "answer", "way_out"),
     [
-        ("tensorrt", {}, Driver(), "--no-build"),
-        ("rtx", {"require_gpu": True}, Driver(), "--require-gpu was given, but no NVIDIA GPU"),
-        ("rtx", {}, Driver(fault="Driver/library version mismatch"), "does not answer .Driver/library"),
+        ("tensorrt", {}, NvidiaDriver(), "--no-build"),
+        ("rtx", {"require_gpu": True}, NvidiaDriver(), "--require-gpu was given, but no NVIDIA GPU"),
+        ("rtx", {}, NvidiaDriver(fault="Driver/library version mismatch"), "does not answer .Driver/library"),
         ("rtx", {}, driver(H100), r"does not support this NVIDIA H100.*trtready\[tensorrt\]"),
         ("tensorrt", {}, driver(V100), "7.5 or later"),
         ("rtx", {}, driver(L4, cuda=12), "driver 580 or later"),
@@ -35,20 +35,20 @@ def driver(*gpus, cuda=13):
 )
 def test_a_machine_that_cannot_do_it_names_the_way_out(target, options, answer, way_out):
     with pytest.raises(MachineError, match=way_out):
-        machine.judge(target, Options(**options), answer)
+        machine.choose_gpu(target, Options(**options), answer)
 
 
 @pytest.mark.parametrize(
     ("target", "options", "answer", "gpu"),
     [
-        ("rtx", {}, Driver(), None),
+        ("rtx", {}, NvidiaDriver(), None),
         ("rtx", {}, driver(L4), L4),
         ("rtx", {"compute_capability": "8.9"}, driver(H100), None),
         ("tensorrt", {"device": 1}, driver(L4, H100), H100),
     ],
 )
 def test_a_machine_without_a_usable_gpu_says_why(target, options, answer, gpu):
-    found = machine.judge(target, Options(**options), answer)
+    found = machine.choose_gpu(target, Options(**options), answer)
     assert (found.gpu, bool(found.why_not)) == (gpu, gpu is None)
 
 
@@ -83,7 +83,7 @@ def test_a_device_is_counted_among_the_visible_ones(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,GPU-ab")
     assert [machine.on_device(index)["CUDA_VISIBLE_DEVICES"] for index in range(3)] == ["3", "GPU-ab", ""]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
-    assert machine.ask_driver() == Driver()
+    assert machine.ask_driver() == NvidiaDriver()
 
 
 def test_the_first_profile_that_fits_is_used():

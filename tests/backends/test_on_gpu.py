@@ -8,9 +8,9 @@ import pytest
 
 import trtready
 from trtready.backends import machine
-from trtready.backends.builder import Builder
 from trtready.backends.child import Child
-from trtready.backends.engine import EngineRunner
+from trtready.backends.tensorrt.builder import EngineBuilder
+from trtready.backends.tensorrt.engine import EngineRunner
 from trtready.options import Options
 from trtready.report.codec import to_json
 from trtready.report.findings import ShapeRange
@@ -53,7 +53,7 @@ def here(request):
 @pytest.fixture
 def engine(here, saved, tmp_path):
     def build(text, profiles=()):
-        with Builder(here.target, Options(), here.gpu) as builder:
+        with EngineBuilder(here.target, Options(), here.gpu) as builder:
             assert not builder.parse(saved(text)).faults
             assert not builder.build(list(profiles), tmp_path / "model.engine").faults
         return EngineRunner(here.target, tmp_path / "model.engine", Options())

@@ -9,8 +9,8 @@ import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from trtready.backends.readback.network import Layer, Network, Tensor, Unreadable
-from trtready.backends.readback.translate import write_model
+from trtready.backends.tensorrt.readback.network import Layer, Network, Tensor, Unreadable
+from trtready.backends.tensorrt.readback.translate import write_model
 from trtready.report.findings import ShapeRange
 
 FUZZER = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "fuzz_parser.py"))

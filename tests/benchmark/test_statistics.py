@@ -7,12 +7,12 @@ from trtready.backends.stopwatch import Method, Samples, measure
 from trtready.benchmark import NotTimed, benchmark_cpu, benchmark_engine
 from trtready.benchmark.regression import compare, read_baseline, read_share
 from trtready.benchmark.statistics import point, summarise
-from trtready.draft import Draft
 from trtready.errors import InputError
 from trtready.options import Options
 from trtready.report import Report
 from trtready.report.codec import to_json
 from trtready.report.timing import Benchmark, BenchResult
+from trtready.serialised import SerialisedModel
 
 
 class SimulatedStream:
@@ -91,13 +91,17 @@ def test_a_baseline_is_a_report_or_a_bench_result_from_a_gpu(tmp_path):
         read_baseline(tmp_path / "report.json")
 
 
-def draft(body, folder):
+def serialise(body, folder):
     text = f'<ir_version: 10, opset_import: ["": 18]> g (float[4] x) => (float[4] y) {{ {body} }}'
-    return Draft(onnx.parser.parse_model(text).SerializeToString(), folder)
+    return SerialisedModel(onnx.parser.parse_model(text).SerializeToString(), folder)
 
 
 def test_the_cpu_benchmark_is_labelled_and_survives_an_original_that_does_not_run(workers, tmp_path):
-    good, bad, feed = draft("y = Relu(x)", tmp_path), draft("y = Absent(x)", tmp_path), {"x": np.zeros(4, np.float32)}
+    good, bad, feed = (
+        serialise("y = Relu(x)", tmp_path),
+        serialise("y = Absent(x)", tmp_path),
+        {"x": np.zeros(4, np.float32)},
+    )
     both = benchmark_cpu(workers.runtime, good, good, feed, feed)
     assert (both.on_gpu, "not the engine" in both.method, both.points[0].speedup > 0) == (False, True, True)
     alone = benchmark_cpu(workers.runtime, bad, good, feed, feed)

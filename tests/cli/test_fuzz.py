@@ -8,11 +8,11 @@ import onnx
 import pytest
 
 from tests.support import GRAPH_ONLY, assert_same, build_faults, model, normal, run, write
-from trtready.comparison.inputs import read_feeds, to_polygraphy
+from trtready.checks.inputs import read_feeds, to_polygraphy
 from trtready.errors import InputError
 from trtready.graph import Claim, dtypes
+from trtready.profiles.request import parse_ranges, parse_shapes
 from trtready.report.codec import read_report
-from trtready.shapes.request import parse_ranges, parse_shapes
 
 SEEDS = [
     model(

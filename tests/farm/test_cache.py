@@ -4,11 +4,12 @@ import sys
 import numpy as np
 import pytest
 
+from trtready.api.cache import cache
+from trtready.api.prepare import run_prepare
 from trtready.backends.machine import is_installed
 from trtready.errors import InputError
 from trtready.options import Options
-from trtready.pipeline.prepare import run_prepare
-from trtready.pipeline.store import cache, digest_of
+from trtready.output.store import digest_of
 from trtready.pipeline.workers import Workers
 
 pytestmark = pytest.mark.skipif(not is_installed("rtx") or sys.platform != "linux", reason="needs RTX on Linux")

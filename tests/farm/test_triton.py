@@ -10,7 +10,7 @@ from google.protobuf import text_format
 
 from trtready.errors import InputError
 from trtready.options import Options
-from trtready.pipeline.triton import check_triton, config_text, deliver
+from trtready.output.triton import check_triton, config_text, deliver
 from trtready.report import Engine, Report
 from trtready.report.findings import Boundary, ShapeRange
 

@@ -7,9 +7,9 @@ import pytest
 
 import trtready
 from tests.support import assert_same, dense, model, normal, run, write
-from trtready.backends.faults import Fault
+from trtready.backends.tensorrt.faults import Fault
 from trtready.pipeline.building import Build
-from trtready.repair.catalogue import all_rules
+from trtready.repairs.catalogue import all_rules
 from trtready.report.codec import read_report
 from trtready.target import limits
 

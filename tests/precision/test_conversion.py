@@ -7,13 +7,13 @@ import pytest
 
 from tests import support
 from tests.support import normal
-from trtready.comparison.compare import Tolerance, compare, cosine
-from trtready.comparison.twins import in_float32
+from trtready.api.prepare import run_prepare
+from trtready.checks.compare import Tolerance, compare, cosine
+from trtready.checks.variants import in_float32
 from trtready.graph import dtypes
 from trtready.graph.naming import assign_names
 from trtready.graph.save import to_proto
 from trtready.options import Options
-from trtready.pipeline.prepare import run_prepare
 from trtready.precision import HALVES, reals
 from trtready.precision.retype import retyped
 from trtready.precision.search import fewest

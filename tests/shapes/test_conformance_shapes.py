@@ -9,9 +9,10 @@ from onnx.backend.test.case.node import collect_testcases
 
 from trtready.graph.files import Source
 from trtready.options import Options
-from trtready.pipeline.graphwork import fold_graph
-from trtready.repair.settings import Settings
-from trtready.shapes.sizing import Sizing, evaluate
+from trtready.pipeline.graph_stage import fold_graph
+from trtready.profiles.sizing import Sizing, evaluate
+from trtready.repairs.catalogue import all_rules
+from trtready.rewrite.settings import Settings
 from trtready.target import Target
 
 
@@ -46,7 +47,9 @@ def as_exported(case, dynamic):
 
 def faults_of(case, dynamic):
     proto, shapes = as_exported(case, dynamic)
-    work = fold_graph(Source(proto, None), Options(), [shapes], Settings(Target("rtx"), rules=["batched_scan"]))
+    work = fold_graph(
+        Source(proto, None), Options(), [shapes], Settings(Target("rtx"), rules=[all_rules()["batched_scan"]])
+    )
     sizing = Sizing(work.model, work.driver.solver)
     point = sizing.point_of(shapes)
     yield from (f"{node.op} {node.fault}" for node in work.model.graph.walk() if node.fault)

@@ -6,7 +6,7 @@ import pytest
 
 from trtready.graph import dims
 from trtready.graph.dims import Space
-from trtready.shapes.sizing import evaluate
+from trtready.profiles.sizing import evaluate
 
 SIZES = (0, 1, 2, 3, 7, 12)
 

@@ -41,7 +41,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Driver:
+class NvidiaDriver:
     """What the NVIDIA driver says. `fault` is set when a card is there and does not answer."""
 
     gpus: list[Gpu] = field(default_factory=list)
@@ -100,12 +100,12 @@ def rtx_capabilities(options: Options, gpu: Gpu | None) -> list[int]:
     return named or ([OLDEST_CAPABILITY] if gpu and gpu.capability == OLDEST_CAPABILITY else [])
 
 
-def ask_driver() -> Driver:
+def ask_driver() -> NvidiaDriver:
     with Child(timeout=_SECONDS_TO_ANSWER) as child:
         try:
             return child.call(_ask_driver)
         except ChildError as error:
-            return Driver(fault=str(error))
+            return NvidiaDriver(fault=str(error))
 
 
 def probe(target: Target, options: Options) -> Machine:
@@ -115,7 +115,7 @@ def probe(target: Target, options: Options) -> Machine:
         raise MachineError(
             f"{TITLES[target]} is not installed: run `{INSTALL[target]}` (Linux or Windows), or pass --no-build"
         )
-    return judge(target, options, ask_driver())
+    return choose_gpu(target, options, ask_driver())
 
 
 def check_options(target: Target, options: Options) -> None:
@@ -141,7 +141,7 @@ def check_options(target: Target, options: Options) -> None:
             raise InputError(f"--plugin {library}: no such file")
 
 
-def judge(target: Target, options: Options, driver: Driver) -> Machine:
+def choose_gpu(target: Target, options: Options, driver: NvidiaDriver) -> Machine:
     """Decide from the driver's answer whether to build, and whether the engine can run here."""
     build_only = "To build without running the engine, set CUDA_VISIBLE_DEVICES=-1"
     if driver.fault:
@@ -185,10 +185,10 @@ def _without_gpu(target: Target, options: Options, reason: str) -> Machine:
     return Machine(target, None, reason)
 
 
-def _ask_driver() -> Driver:
+def _ask_driver() -> NvidiaDriver:
     """NVML says whether there is a driver. CUDA lists the cards, in the order that `--device` counts them."""
     if importlib.util.find_spec("pynvml") is None or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return Driver()
+        return NvidiaDriver()
     import pynvml
 
     try:
@@ -199,13 +199,13 @@ def _ask_driver() -> Driver:
             present = Path("/dev/nvidiactl").exists()
         else:
             present = error.value != pynvml.NVML_ERROR_DRIVER_NOT_LOADED or _card_on_bus()
-        return Driver(fault=str(error) if present else "")
+        return NvidiaDriver(fault=str(error) if present else "")
     cuda = pynvml.nvmlSystemGetCudaDriverVersion() // 1000
     if not cards:
-        return Driver(version=version, cuda=cuda)
-    from trtready.backends.device import visible_cards
+        return NvidiaDriver(version=version, cuda=cuda)
+    from trtready.backends.cuda import visible_cards
 
-    return Driver([Gpu(index, *card) for index, card in enumerate(visible_cards())], version, cuda)
+    return NvidiaDriver([Gpu(index, *card) for index, card in enumerate(visible_cards())], version, cuda)
 
 
 def _card_on_bus() -> bool:

@@ -4,17 +4,17 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from trtready.backends import timed
+from trtready.backends import timing
 from trtready.backends.child import Child, ChildError
-from trtready.backends.engine import Feed
 from trtready.backends.machine import TITLES, Machine, on_device
-from trtready.backends.runtime import RunError, Runtime
+from trtready.backends.onnxruntime import RunError, Runtime
 from trtready.backends.stopwatch import Method
+from trtready.backends.tensorrt.engine import Feed
 from trtready.benchmark.statistics import point, summarise
-from trtready.draft import Draft
 from trtready.errors import MachineError
 from trtready.options import Options
 from trtready.report.timing import Benchmark
+from trtready.serialised import SerialisedModel
 
 TRTEXEC = Method()
 CPU_SECONDS = 0.05
@@ -27,7 +27,7 @@ class NotTimed(MachineError):
 def benchmark_engine(
     machine: Machine,
     engine: Path,
-    model: Draft | None,
+    model: SerialisedModel | None,
     feeds: Mapping[str, Feed],
     options: Options,
     method: Method = TRTEXEC,
@@ -44,14 +44,14 @@ def benchmark_engine(
     for label, feed in feeds.items():
         try:
             with Child(options.timeout, environment=on_device(options.device)) as child:
-                samples = child.call(timed.time_engine, machine.target, engine.absolute(), options, feed, method)
+                samples = child.call(timing.time_engine, machine.target, engine.absolute(), options, feed, method)
         except ChildError as error:
             raise NotTimed(f"the engine does not run: {_brief(error)}") from None
         subject, baseline = summarise(TITLES[machine.target], samples), None
         if model is not None:
             try:
                 with Child(options.timeout, environment=on_device(options.device)) as child:
-                    samples, on_cpu = child.call(timed.time_cuda_provider, model, options.tf32, feed, method)
+                    samples, on_cpu = child.call(timing.time_cuda_provider, model, options.tf32, feed, method)
                 baseline = summarise("CUDA provider", samples)
                 if on_cpu:
                     result.notes.append(f"The CUDA provider left {len(on_cpu)} nodes to the CPU, such as {on_cpu[0]}.")
@@ -62,19 +62,21 @@ def benchmark_engine(
     return result
 
 
-def benchmark_cpu(runtime: Runtime, original: Draft, prepared: Draft, feed: Feed, original_feed: Feed) -> Benchmark:
+def benchmark_cpu(
+    runtime: Runtime, original: SerialisedModel, prepared: SerialisedModel, feed: Feed, original_feed: Feed
+) -> Benchmark:
     """A brief look at what preparing did to the model's cost. It says nothing about the engine."""
     result = Benchmark(
         f"ONNX Runtime on the CPU without its optimisations, not the engine: {CPU_SECONDS:g} s of runs, by the clock",
         f"CPU ({os.cpu_count()} cores)",
     )
     try:
-        subject = summarise("prepared model", runtime.call(timed.time_cpu_provider, prepared, feed, CPU_SECONDS))
+        subject = summarise("prepared model", runtime.call(timing.time_cpu_provider, prepared, feed, CPU_SECONDS))
     except RunError as error:
         raise NotTimed(f"the prepared model does not run on the CPU provider: {error}") from None
     baseline = None
     try:
-        baseline = summarise("original", runtime.call(timed.time_cpu_provider, original, original_feed, CPU_SECONDS))
+        baseline = summarise("original", runtime.call(timing.time_cpu_provider, original, original_feed, CPU_SECONDS))
     except RunError:
         result.notes.append("The original does not run on ONNX Runtime, so it was not timed.")
     result.points.append(point("", feed, subject, baseline))

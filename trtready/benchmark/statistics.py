@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from trtready.backends.engine import Feed
 from trtready.backends.stopwatch import Samples
+from trtready.backends.tensorrt.engine import Feed
 from trtready.report.timing import Point, Timing
 
 _NOISY = 0.025

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trtready.backends.engine import Feed, Interface
+from trtready.backends.tensorrt.engine import Feed, Interface
 from trtready.errors import InputError, choices
-from trtready.shapes.request import Shapes, parse_shapes
+from trtready.profiles.request import Shapes, parse_shapes
 
 Names = Mapping[str, Sequence[int | str]]
 """The shape of each input, with its dynamic dimensions by name."""

@@ -31,7 +31,7 @@ def command(path: str, as_json: bool, **values: Any) -> int:
     own = {name: values.pop(name) for name in ("shapes", "dim", "baseline", "max_regression", "duration")}
     options = options_of(values)
     with ProgressDisplay() as progress:
-        from trtready.pipeline.bench import bench
+        from trtready.api.bench import bench
         from trtready.render.bench import summary
         from trtready.report.codec import to_json
 

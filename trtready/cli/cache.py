@@ -15,7 +15,7 @@ Examples:
 @click.option("--limit", metavar="SIZE", help="Keep the cache under this size from now on. At first it is 20G.")
 def command(clear: bool, limit: str | None) -> int:
     """Show, limit or clear the cache of finished results."""
-    from trtready.pipeline.store import cache
+    from trtready.api.cache import cache
     from trtready.render.text import counted, plain, size
 
     usage = cache(clear=clear, limit=limit)

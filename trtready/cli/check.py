@@ -27,7 +27,7 @@ def command(model: str, **values: Any) -> int:
     """Say what would be repaired and what blocks. Writes nothing."""
     options = options_of(values)
     with ProgressDisplay(not values["quiet"]) as progress:
-        from trtready.pipeline.prepare import run_check
+        from trtready.api.prepare import run_check
 
         report = run_check(model, options, progress)
     return show(report, values)

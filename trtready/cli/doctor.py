@@ -15,7 +15,7 @@ Exit status: 0, or 3 if there is a problem. Having no GPU is not one.
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON; all else goes to standard error.")
 def command(as_json: bool) -> int:
     """Say what is installed, what works, and what fixes the rest."""
-    from trtready.pipeline.doctor import doctor
+    from trtready.api.doctor import doctor
     from trtready.render.doctor import summary
     from trtready.report.codec import to_json
 

@@ -30,7 +30,7 @@ def command(model: str, **values: Any) -> int:
     """Repair a model, build its engine, check it and time it."""
     options = options_of(values)
     with ProgressDisplay(not values["quiet"]) as progress:
-        from trtready.pipeline.prepare import run_prepare
+        from trtready.api.prepare import run_prepare
 
         report = run_prepare(model, options, progress)
     return show(report, values)

@@ -16,7 +16,7 @@ Examples:
 @click.argument("name", required=False)
 def command(name: str | None) -> None:
     """List the repairs, or explain one."""
-    from trtready.pipeline.rules import rules
+    from trtready.api.rules import rules
     from trtready.render.terminal import KINDS
 
     found = rules(name)

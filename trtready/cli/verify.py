@@ -24,7 +24,7 @@ def command(folder: str, **values: Any) -> int:
     """Run a prepared folder's engine against its model, on this GPU."""
     options = options_of(values)
     with ProgressDisplay(not values["quiet"]) as progress:
-        from trtready.pipeline.verify import run_verify
+        from trtready.api.verify import run_verify
 
         report = run_verify(folder, options, progress)
     return show(report, values)

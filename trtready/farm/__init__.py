@@ -11,9 +11,9 @@ from trtready.errors import InputError, MachineError, TrtreadyError
 from trtready.farm.cluster import run_on_ray
 from trtready.farm.junit import junit_xml
 from trtready.farm.local import run_here
-from trtready.farm.plan import Job, read_plan
+from trtready.farm.plan import PlannedBuild, read_plan
 from trtready.options import StrPath
-from trtready.pipeline.triton import check_triton, deliver
+from trtready.output.triton import check_triton, deliver
 from trtready.report.builds import Build, Summary
 from trtready.report.codec import read_report, to_json
 
@@ -56,7 +56,7 @@ def build_all(
     return summary
 
 
-def _overridden(job: Job, cache: bool, triton: StrPath | None) -> Job:
+def _overridden(job: PlannedBuild, cache: bool, triton: StrPath | None) -> PlannedBuild:
     repository = Path(triton).expanduser().absolute() if triton else job.options.triton
     return replace(job, options=replace(job.options, cache=cache and job.options.cache, triton=repository))
 
@@ -76,7 +76,7 @@ def _make_room(results: list[Path]) -> None:
             raise InputError(f"cannot write {file}: {error.strerror}") from None
 
 
-def _deliver(job: Job, build: Build) -> None:
+def _deliver(job: PlannedBuild, build: Build) -> None:
     if job.options.triton and build.status == "ready":
         folder = Path(build.folder)
         try:

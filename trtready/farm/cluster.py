@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from trtready.backends.machine import RTX_CAPABILITIES
 from trtready.errors import InputError, MachineError
 from trtready.farm.gpus import GpuType
-from trtready.farm.plan import Job
+from trtready.farm.plan import PlannedBuild
 from trtready.farm.worker import Worker, unfinished
 from trtready.report.builds import Build
 from trtready.version import __version__
@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_LOOKS = 5
 _SECONDS_TO_CONNECT = 10
 
 
-def needs_of(job: Job, resources: Mapping[str, float]) -> dict[str, float]:
+def needs_of(job: PlannedBuild, resources: Mapping[str, float]) -> dict[str, float]:
     """What the job asks of Ray. It takes a whole GPU, so that no benchmark shares one."""
     if not job.options.build:
         return {}
@@ -42,7 +42,7 @@ def needs_of(job: Job, resources: Mapping[str, float]) -> dict[str, float]:
     )
 
 
-def run_on_ray(jobs: Sequence[Job], folder: Path, address: str) -> Generator[Build]:
+def run_on_ray(jobs: Sequence[PlannedBuild], folder: Path, address: str) -> Generator[Build]:
     """Yield each build as it ends."""
     with _connected(address) as ray, tempfile.NamedTemporaryFile(dir=folder, prefix=".shared-") as token:
         resources = ray.cluster_resources()
@@ -73,7 +73,7 @@ def run_on_ray(jobs: Sequence[Job], folder: Path, address: str) -> Generator[Bui
                 ray.cancel(reference, force=True)
 
 
-def _on_node(job: Job, token: Path, version: str, has_gpu: bool) -> Build:
+def _on_node(job: PlannedBuild, token: Path, version: str, has_gpu: bool) -> Build:
     folder, node = token.parent, socket.gethostname()
     if version != __version__:
         return unfinished(job, folder, f"node {node} has trtready {__version__}: install {version} on every node")

@@ -8,12 +8,12 @@ from pathlib import Path
 from trtready.backends import machine
 from trtready.backends.machine import RTX_CAPABILITIES, Gpu
 from trtready.errors import MachineError
-from trtready.farm.plan import Job
+from trtready.farm.plan import PlannedBuild
 from trtready.farm.worker import Worker, unfinished
 from trtready.report.builds import Build
 
 
-def devices_for(job: Job, gpus: Sequence[Gpu]) -> list[int]:
+def devices_for(job: PlannedBuild, gpus: Sequence[Gpu]) -> list[int]:
     """A machine with no GPU has the one place 0. A job that names no type gets the type of the first card."""
     anywhere = [gpu.index for gpu in gpus] or [0]
     if not job.options.build:
@@ -32,7 +32,7 @@ def devices_for(job: Job, gpus: Sequence[Gpu]) -> list[int]:
     )
 
 
-def run_here(jobs: Sequence[Job], folder: Path) -> Generator[Build]:
+def run_here(jobs: Sequence[PlannedBuild], folder: Path) -> Generator[Build]:
     """Yield each build as it ends."""
     gpus = machine.ask_driver().gpus if any(job.options.build for job in jobs) else []
     waiting = [(job, devices_for(job, gpus)) for job in jobs]

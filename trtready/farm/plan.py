@@ -13,7 +13,7 @@ from trtready import options as readers
 from trtready.errors import InputError, choices
 from trtready.farm.gpus import GpuType
 from trtready.options import SPECS, Options, flag
-from trtready.pipeline.triton import model_name
+from trtready.output.triton import model_name
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ _SPELLINGS = {"models": "model", "gpu": "gpus", "gpu_types": "gpus"}
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedBuild:
     """One build. `name` is its folder's, and `entry` the same without the GPU type, for Triton."""
 
     name: str
@@ -36,7 +36,7 @@ class Job:
     options: Options
 
 
-def read_plan(path: Path) -> list[Job]:
+def read_plan(path: Path) -> list[PlannedBuild]:
     """Relative paths start at the plan's folder."""
     plan = _keys(_load(path), ("model", "matrix", "defaults"), str(path))
     matrix = _keys(plan.get("matrix", {}), _AXES, f"{path}, [matrix]", {"precision": "precisions"})
@@ -46,7 +46,7 @@ def read_plan(path: Path) -> list[Job]:
     _axes(matrix, f"{path}, [matrix]")
     if not isinstance(plan.get("model"), list) or not plan["model"]:
         raise InputError(f'{path} lists no model: add a table [[model]], with two brackets, and path = "model.onnx"')
-    jobs: dict[str, Job] = {}
+    jobs: dict[str, PlannedBuild] = {}
     for number, table in enumerate(plan["model"], 1):
         place = f"{path}, [[model]] {number}"
         for job in _jobs(_keys(table, ("path", "name", *_AXES, *_OPTIONS), place), matrix, defaults, folder, place):
@@ -141,7 +141,7 @@ def _axes(table: Mapping[str, Any], place: str) -> tuple[list[str | None], list[
 
 def _jobs(
     table: dict[str, Any], matrix: dict[str, Any], defaults: dict[str, Any], folder: Path, place: str
-) -> Iterable[Job]:
+) -> Iterable[PlannedBuild]:
     try:
         model = folder / readers.path(table.get("path"))
     except ValueError:
@@ -156,4 +156,4 @@ def _jobs(
     for precision, gpu in itertools.product(precisions, gpus):
         entry = "-".join(filter(None, [name, precision]))
         chosen = replace(options, precision=precision or options.precision)
-        yield Job(f"{entry}-{gpu.slug}" if gpu else entry, entry, model, gpu, chosen)
+        yield PlannedBuild(f"{entry}-{gpu.slug}" if gpu else entry, entry, model, gpu, chosen)

@@ -9,13 +9,13 @@ from pathlib import Path
 from trtready.backends import machine
 from trtready.backends.child import Child, ChildError
 from trtready.errors import MachineError, TrtreadyError
-from trtready.farm.plan import Job
+from trtready.farm.plan import PlannedBuild
 from trtready.options import Options
 from trtready.report import Report
 from trtready.report.builds import Build
 
 
-def unfinished(job: Job, folder: Path, message: str = "") -> Build:
+def unfinished(job: PlannedBuild, folder: Path, message: str = "") -> Build:
     gpu = str(job.gpu) if job.gpu else None
     return Build(job.name, str(job.model), job.options.precision, gpu, str(folder / job.name), "error", message)
 
@@ -27,7 +27,7 @@ class Worker:
         self._device, self._environment = device, environment
         self._child: Child | None = None
 
-    def run(self, job: Job, folder: Path) -> Build:
+    def run(self, job: PlannedBuild, folder: Path) -> Build:
         """Whatever goes wrong is that build's result, and stops no other."""
         build, began = unfinished(job, folder), time.perf_counter()
         self._child = self._child or Child(environment=self._environment)
@@ -52,16 +52,16 @@ class Worker:
             child.close()
 
 
-def _prepare(job: Job, options: Options) -> Report:
+def _prepare(job: PlannedBuild, options: Options) -> Report:
     """The head delivers to Triton, so that a model's plans for all GPU types meet in one entry."""
-    from trtready.pipeline.prepare import run_prepare
-    from trtready.pipeline.triton import check_triton
+    from trtready.api.prepare import run_prepare
+    from trtready.output.triton import check_triton
 
     check_triton(machine.choose_target(options.target), options)
     return run_prepare(job.model, for_gpu(job, replace(options, triton=None)))
 
 
-def for_gpu(job: Job, options: Options) -> Options:
+def for_gpu(job: PlannedBuild, options: Options) -> Options:
     """RTX is told the type. Classic TensorRT builds for the card that it finds, which must be the right one."""
     if job.gpu is None or not options.build:
         return options

@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
-from trtready.draft import Draft
 from trtready.graph import Graph, Model, Node, Value, dtypes, schemas
 from trtready.graph.naming import DimNames, assign_names
 from trtready.graph.tensor import LARGE, Extent, Tensor
+from trtready.serialised import SerialisedModel
 
 WEIGHTS_SUFFIX = ".data"
 SINGLE_FILE_BYTES = 1 << 20
@@ -39,7 +39,7 @@ def save(model: Model, path: Path, adopt: bool = True) -> list[Path]:
     return [path, data] if large else [path]
 
 
-def draft(model: Model, scratch: Path, annotate: bool = False) -> Draft:
+def serialise(model: Model, scratch: Path, annotate: bool = False) -> SerialisedModel:
     """The model for a runtime, pointing at its weights where they lie. Those in no file yet go to `scratch`."""
     constants = assign_names(model)
     large = _large(constants)
@@ -51,7 +51,7 @@ def draft(model: Model, scratch: Path, annotate: bool = False) -> Draft:
     folder = Path(os.path.commonpath([file.parent for file in files] or [scratch]))
     names = {file: file.relative_to(folder).as_posix() for file in files}
     places = {tensor: (names[extent.path], extent.offset) for tensor, extent in extents.items()}
-    return Draft(_Writer(model, places.get, annotate).model(constants).SerializeToString(), folder)
+    return SerialisedModel(_Writer(model, places.get, annotate).model(constants).SerializeToString(), folder)
 
 
 def to_proto(model: Model, annotate: bool = True) -> onnx.ModelProto:

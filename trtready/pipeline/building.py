@@ -5,17 +5,17 @@ import time
 from concurrent.futures import Future, wait
 from pathlib import Path
 
-from trtready.backends.builder import Built, Fault, Parsed, Port, Progress
-from trtready.backends.trt import RENAMED
+from trtready.backends.tensorrt.builder import Built, Fault, Parsed, Port, Progress
+from trtready.backends.tensorrt.compat import RENAMED
 from trtready.graph import Node, Value, dtypes
 from trtready.pipeline import repro
-from trtready.pipeline.graphwork import Work
+from trtready.pipeline.graph_stage import Work
 from trtready.pipeline.isolate import isolate, part_of, profiles_of
 from trtready.pipeline.job import ENGINE, Job
-from trtready.repair.findings import blocker_at
-from trtready.repair.rules.sizes import unbounded_sizes
+from trtready.profiles.sizing import evaluate
+from trtready.repairs.sizes import unbounded_sizes
 from trtready.report.findings import Blocker, ShapeRange, Stage
-from trtready.shapes.sizing import evaluate
+from trtready.rewrite.findings import blocker_at
 
 _MOST_SUSPECTS = 8
 _HINT = "repro/ holds the smallest part that shows it. Replace the node with --surgery, or report it."

@@ -17,12 +17,12 @@ from pathlib import Path
 from google.protobuf.message import EncodeError
 
 from trtready.backends.machine import Gpu, Machine, installed_version, rtx_capabilities
-from trtready.comparison.inputs import Arrays
+from trtready.checks.inputs import Arrays
 from trtready.errors import MachineError
 from trtready.graph.dtypes import Array
 from trtready.options import SPECS, path
+from trtready.output.store import Store, digest_of, version_of
 from trtready.pipeline.job import ENGINE, MODEL, Job
-from trtready.pipeline.store import Store, digest_of, version_of
 from trtready.report import Engine, Report
 from trtready.report.codec import report_from_json, to_json
 from trtready.report.findings import Stage

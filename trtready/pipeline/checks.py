@@ -8,23 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
-from trtready.backends.runtime import Provider, RunError
-from trtready.comparison import twins
-from trtready.comparison.compare import Tolerance, compare_all, is_float
-from trtready.comparison.inputs import Arrays, Feed
-from trtready.comparison.judge import Judge, Ruling
-from trtready.comparison.locate import Search
-from trtready.comparison.samples import Sampler
-from trtready.comparison.subject import Subject, on_runtime
-from trtready.draft import Draft
+from trtready.backends.onnxruntime import Provider, RunError
+from trtready.checks import variants
+from trtready.checks.compare import Tolerance, compare_all, is_float
+from trtready.checks.excuses import Judge, Ruling
+from trtready.checks.inputs import Arrays, Feed
+from trtready.checks.locate import Search
+from trtready.checks.runnable import Runnable, on_runtime
+from trtready.checks.samples import Sampler
 from trtready.graph import Model, Node, dtypes
 from trtready.graph.naming import assign_names
 from trtready.pipeline import repro
-from trtready.pipeline.graphwork import Work
+from trtready.pipeline.graph_stage import Work
 from trtready.pipeline.job import Job
 from trtready.pipeline.references import NUDGE, References
 from trtready.pipeline.trials import arithmetic_of, sizes_at
 from trtready.report.findings import Divergence, Stage
+from trtready.serialised import SerialisedModel
 
 _KEPT_BYTES = 1 << 28
 
@@ -53,17 +53,19 @@ class Checks:
         return Tolerance.of(self.job.options, self.work.model.output_names, arithmetic_of(self.work.model))
 
     @cached_property
-    def prepared(self) -> Subject:
+    def prepared(self) -> Runnable:
         """The delivered file itself, unless its draws must be fixed or a type emulated."""
         model = self.work.model
         assign_names(model)
-        if any(twins.uses_type(model, dtype) for dtype in self.emulated):
-            model = twins.in_float32(model, self.emulated)
-        model = twins.with_fixed_draws(model, twins.draw_keys(model))
-        file = Draft.read(self.file) if self.file and model is self.work.model else None
+        if any(variants.uses_type(model, dtype) for dtype in self.emulated):
+            model = variants.in_float32(model, self.emulated)
+        model = variants.with_fixed_draws(model, variants.draw_keys(model))
+        file = SerialisedModel.read(self.file) if self.file and model is self.work.model else None
         return self.subject("the prepared model", model, file=file)
 
-    def subject(self, what: str, model: Model, provider: Provider = "cpu", file: Draft | None = None) -> Subject:
+    def subject(
+        self, what: str, model: Model, provider: Provider = "cpu", file: SerialisedModel | None = None
+    ) -> Runnable:
         return on_runtime(what, model, self.job.workers.runtime, self.job.scratch, provider, file)
 
     def model_changed(self) -> None:
@@ -79,10 +81,10 @@ class Checks:
 
     def nudged(self, feed: Arrays, step: float = NUDGE) -> Arrays:
         """The prepared model's outputs under another kernel's rounding."""
-        with self.subject("", twins.with_other_rounding(self.prepared.model, step)).loaded() as run:
+        with self.subject("", variants.with_other_rounding(self.prepared.model, step)).loaded() as run:
             return run(feed)
 
-    def by_the_book(self, subject: Callable[[], Subject], feed: Feed, others: Arrays) -> Arrays | None:
+    def by_the_book(self, subject: Callable[[], Runnable], feed: Feed, others: Arrays) -> Arrays | None:
         """A small model's outputs on onnx.reference, if they agree with `others`: ONNX Runtime has faults too."""
         with suppress(RunError):
             if self.references.is_small:
@@ -92,11 +94,11 @@ class Checks:
                     return outputs
         return None
 
-    def prepared_by_the_book(self) -> Subject:
+    def prepared_by_the_book(self) -> Runnable:
         return self.subject("the prepared model", self.prepared.model, "reference")
 
     def judge(
-        self, subject: Subject, reference: Subject, feed: Feed, nudged: Callable[[Arrays], Arrays] | None
+        self, subject: Runnable, reference: Runnable, feed: Feed, nudged: Callable[[Arrays], Arrays] | None
     ) -> Judge:
         sizes = sizes_at(self.work.model, self.work.plan.sizing, feed)
         return Judge(Search(subject, reference, Tolerance(self.tolerance.arithmetic), sizes), nudged, self.tolerance)
@@ -114,7 +116,7 @@ class Checks:
         point = self.work.plan.sizing.point_of(feed.shapes)
         return any(all(low[s] <= n <= high[s] for s, n in point.items()) for low, _, high in self.work.plan.points)
 
-    def fail(self, stage: Stage, ruling: Ruling, feed: Feed, reference: Subject) -> Node | None:
+    def fail(self, stage: Stage, ruling: Ruling, feed: Feed, reference: Runnable) -> Node | None:
         """Record a mismatch, and return the prepared model's node at which it starts."""
         report, error = self.job.report, next(error for error in ruling.errors if not error.passed)
         how = error.note or f"by up to {error.max_abs:.3g}, in {error.outside:.1%} of its elements"

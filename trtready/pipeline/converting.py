@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtready.backends.runtime import RunError
-from trtready.comparison import twins
-from trtready.comparison.compare import Arithmetic, coarsest, compare_all, is_float
-from trtready.comparison.inputs import Arrays, Feed
-from trtready.comparison.judge import Ruling
-from trtready.comparison.subject import Subject
+from trtready.backends.onnxruntime import RunError
+from trtready.checks import variants
+from trtready.checks.compare import Arithmetic, coarsest, compare_all, is_float
+from trtready.checks.excuses import Ruling
+from trtready.checks.inputs import Arrays, Feed
+from trtready.checks.runnable import Runnable
 from trtready.graph import Model, Node, dtypes
 from trtready.graph.dtypes import Array
 from trtready.graph.naming import assign_names
@@ -20,14 +20,14 @@ from trtready.pipeline.checks import Checks
 from trtready.pipeline.describe import describe_model
 from trtready.pipeline.repair_check import GIVE_INPUTS, check_repairs
 from trtready.pipeline.trials import Evidence
-from trtready.precision import HALVES, TYPES, gains, is_real, ranges
+from trtready.precision import HALVES, TYPES, benefits_from_half, is_real, ranges
 from trtready.precision.needs import Reasons
 from trtready.precision.plan import Conversion, boundary_types, widened
 from trtready.precision.retype import retyped
 from trtready.precision.search import fewest
+from trtready.profiles.cost import multiply_adds, volume
 from trtready.report.findings import Blocker, Stage
 from trtready.report.precision import Kept, Precision
-from trtready.shapes.cost import multiply_adds, volume
 from trtready.target.limit import names
 from trtready.target.types import MOVERS
 
@@ -119,9 +119,9 @@ class _Converter:
         self.job.listener("Measuring the range of each tensor", None)
         probe, results, kinds = ranges.Probe(model), [], set()
         runnable = probe.model
-        if twins.uses_type(runnable, dtypes.BFLOAT16):
-            runnable = twins.in_float32(runnable, frozenset({dtypes.BFLOAT16}))
-        runnable = twins.with_fixed_draws(runnable, twins.draw_keys(runnable))
+        if variants.uses_type(runnable, dtypes.BFLOAT16):
+            runnable = variants.in_float32(runnable, frozenset({dtypes.BFLOAT16}))
+        runnable = variants.with_fixed_draws(runnable, variants.draw_keys(runnable))
         with suppress(RunError), self.checks.subject("", runnable).loaded() as run:
             for feed in feeds:
                 with suppress(RunError):
@@ -142,11 +142,15 @@ class _Converter:
     def _written(self, conversion: Conversion, kept: Reasons) -> Model:
         return conversion.result(kept, boundary_types(conversion.model, self.io))
 
-    def _emulated(self, model: Model, every_node: bool = True) -> Subject:
+    def _emulated(self, model: Model, every_node: bool = True) -> Runnable:
         assign_names(model)
-        twin = twins.in_float32(model, HALVES, every_node) if any(twins.uses_type(model, t) for t in HALVES) else model
+        twin = (
+            variants.in_float32(model, HALVES, every_node)
+            if any(variants.uses_type(model, t) for t in HALVES)
+            else model
+        )
         what = "the converted model with real rounding" if every_node else "the prepared model"
-        return self.checks.subject(what, twins.with_fixed_draws(twin, twins.draw_keys(twin)))
+        return self.checks.subject(what, variants.with_fixed_draws(twin, variants.draw_keys(twin)))
 
     def _rule(self, model: Model, cases: list[Case], final: bool = True) -> list[Ruling]:
         """Only near ties are excused. Where the first tensor differs is looked for only in a `final` ruling."""
@@ -179,13 +183,17 @@ class _Converter:
             with self._emulated(self._written(conversion, with_these(groups))).loaded() as run:
                 return all(self._is_well_within(run(feed.arrays), want) for feed, want in cases)
 
-        free = [g for g in conversion.groups if g[0] not in kept and (g[0].op not in MOVERS or gains(g[0]))]
-        cheap, dear = ([group for group in free if any(map(gains, group)) == side] for side in (False, True))
+        free = [
+            g for g in conversion.groups if g[0] not in kept and (g[0].op not in MOVERS or benefits_from_half(g[0]))
+        ]
+        cheap, costly = (
+            [group for group in free if any(map(benefits_from_half, group)) == side] for side in (False, True)
+        )
         sizing, cost = self.checks.work.plan.sizing, self.checks.sampler.cost
         weights = sum(v.tensor.size for node in conversion.model.graph.walk() for v in node if v.tensor)
         one_trial = sum(3 * cost.work(sizing.point_of(feed.shapes)) + 30 * weights for feed, _ in cases)
         trials = min(max(_SEARCH_WORK // (one_trial + 10**7 * len(free) + 1), _FEWEST_TRIALS), _MOST_TRIALS)
-        return with_these(fewest(cheap, dear, self._worth, passes, trials))
+        return with_these(fewest(cheap, costly, self._worth, passes, trials))
 
     def _is_well_within(self, got: Arrays, want: Arrays) -> bool:
         with np.errstate(all="ignore"):

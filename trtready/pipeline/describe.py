@@ -3,9 +3,9 @@
 from trtready.backends.machine import TITLES
 from trtready.graph import Value, dtypes, schemas
 from trtready.graph.naming import DimNames
-from trtready.pipeline.graphwork import Work
+from trtready.pipeline.graph_stage import Work
 from trtready.pipeline.job import Job
-from trtready.pipeline.sources import STARTER
+from trtready.pipeline.source import STARTER
 from trtready.report import Report
 from trtready.report.findings import Boundary, Stage
 

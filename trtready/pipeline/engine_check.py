@@ -7,15 +7,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from trtready.backends.child import ChildError
-from trtready.backends.engine import EngineRunner
-from trtready.backends.runtime import RunError
-from trtready.comparison import twins
-from trtready.comparison.compare import coarsest
-from trtready.comparison.inputs import Arrays, Feed
-from trtready.comparison.judge import Ruling
-from trtready.comparison.subject import Runner, Subject
+from trtready.backends.onnxruntime import RunError
+from trtready.backends.tensorrt.engine import EngineRunner
+from trtready.checks import variants
+from trtready.checks.compare import coarsest
+from trtready.checks.excuses import Ruling
+from trtready.checks.inputs import Arrays, Feed
+from trtready.checks.runnable import Runnable, Runner
 from trtready.graph import Model
-from trtready.graph.save import draft
+from trtready.graph.save import serialise
 from trtready.pipeline.checks import Checks
 from trtready.pipeline.references import NUDGE, References
 from trtready.pipeline.trials import Evidence, Running, feeds_to_try
@@ -40,8 +40,8 @@ def check_engine(checks: Checks, engine: Path) -> None:
     job, model = checks.job, checks.work.model
     arithmetic = coarsest(checks.tolerance.arithmetic, "tf32" if job.options.tf32 else "float32")
     checks.tolerance = dataclasses.replace(checks.tolerance, arithmetic=arithmetic, as_a_whole=arithmetic != "float32")
-    subject = Subject("the engine", model, lambda part: _built(checks, part), lambda: _loaded(checks, engine))
-    random = twins.random_tensors(model)
+    subject = Runnable("the engine", model, lambda part: _built(checks, part), lambda: _loaded(checks, engine))
+    random = variants.random_tensors(model)
     with job.stage("engine_check", "Comparing the engine") as stage, ExitStack() as stack:
         evidence = Evidence(job, stage.name)
         run = stack.enter_context(subject.loaded())
@@ -75,16 +75,16 @@ def check_engine(checks: Checks, engine: Path) -> None:
         evidence.conclude(stage, "the engine")
 
 
-def _references(checks: Checks) -> Iterator[Subject]:
+def _references(checks: Checks) -> Iterator[Runnable]:
     """The original on the CUDA provider; else the prepared model there, which was checked against it; else the CPU."""
     originals = References(checks.job, checks.work, 0 if checks.references.is_small else 2**62, fix_draws=False)
     prepared = checks.subject("the prepared model", checks.work.model, "cuda")
     return itertools.chain(originals.candidates("cuda"), [prepared], originals.candidates("cpu"))
 
 
-def _rule(checks: Checks, subject: Subject, reference: Subject, feed: Feed, got: Arrays, want: Arrays) -> Ruling:
+def _rule(checks: Checks, subject: Runnable, reference: Runnable, feed: Feed, got: Arrays, want: Arrays) -> Ruling:
     step = _TF32_STEP if checks.job.options.tf32 else NUDGE
-    repeatable = not twins.draw_keys(checks.work.model)
+    repeatable = not variants.draw_keys(checks.work.model)
     judge = checks.judge(subject, reference, feed, (lambda arrays: checks.nudged(arrays, step)) if repeatable else None)
     judge.free_order = True
     return judge.rule(feed.arrays, got, want)
@@ -98,7 +98,7 @@ def _repeatable(checks: Checks, first: Arrays, second: Arrays, random: set[str])
     return {name: array for name, array in first.items() if name not in varying}
 
 
-def _note_provider(checks: Checks, stage: Stage, reference: Subject, theirs: Running) -> None:
+def _note_provider(checks: Checks, stage: Stage, reference: Runnable, theirs: Running) -> None:
     if reference.on_cpu:
         shown = ", ".join(reference.on_cpu[:5])
         checks.job.note(f"The CUDA provider left {len(reference.on_cpu)} nodes to the CPU: {shown}.")
@@ -117,7 +117,7 @@ def _loaded(checks: Checks, engine: Path) -> Iterator[Runner]:
 def _built(checks: Checks, part: Model) -> AbstractContextManager[Runner]:
     """An engine for a part of the model, to trace a mismatch."""
     job = checks.job
-    source = draft(part, job.scratch)
+    source = serialise(part, job.scratch)
     if not source.folder.is_relative_to(job.staging):
         raise RunError("tracing it takes new engines: run `trtready prepare` on this machine")
     path, engine = source.folder / "part.onnx", job.scratch / "part.engine"

@@ -5,14 +5,14 @@ import re
 import time
 from collections.abc import Sequence
 
-from trtready.backends.faults import Fault
+from trtready.backends.tensorrt.faults import Fault
 from trtready.graph import Model, Node, Value, dims, dtypes
 from trtready.graph.cut import ancestors, cut, reads
-from trtready.graph.save import draft
-from trtready.pipeline.graphwork import Work
+from trtready.graph.save import serialise
+from trtready.pipeline.graph_stage import Work
 from trtready.pipeline.job import Job
+from trtready.profiles.cost import volume
 from trtready.report.findings import Profile, ShapeRange
-from trtready.shapes.cost import volume
 from trtready.target.boundary import BOUNDARY_TYPES
 
 SECONDS = 180
@@ -54,7 +54,7 @@ def isolate(job: Job, work: Work, fault: Fault) -> list[Node]:
             return False
         job.listener(f"Looking for the nodes at fault, among {len(nodes)}", None)
         part = part_of(work, nodes)
-        source = draft(part, job.scratch, annotate=True)
+        source = serialise(part, job.scratch, annotate=True)
         path = source.folder / "part.onnx"
         path.write_bytes(source.content)
         faults = builder.parse(path).faults

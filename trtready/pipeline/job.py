@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trtready.comparison.inputs import Feed
+from trtready.checks.inputs import Feed
 from trtready.graph.files import Source
 from trtready.options import Options
 from trtready.pipeline.workers import Workers

@@ -4,28 +4,30 @@ import bisect
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from trtready.backends.runtime import RunError
-from trtready.comparison import twins
-from trtready.comparison.compare import compare_all
-from trtready.comparison.inputs import Feed
-from trtready.comparison.subject import Subject
-from trtready.draft import Draft
+from trtready.backends.onnxruntime import RunError
+from trtready.checks import variants
+from trtready.checks.compare import compare_all
+from trtready.checks.inputs import Feed
+from trtready.checks.runnable import Runnable
 from trtready.graph import Node
 from trtready.graph.files import open_model
 from trtready.graph.load import load
 from trtready.pipeline.checks import Checks
-from trtready.pipeline.graphwork import collector_paused
+from trtready.pipeline.graph_stage import collector_paused
 from trtready.pipeline.trials import Evidence, Running
 from trtready.report.findings import Divergence
+from trtready.serialised import SerialisedModel
 
 
 def check_parse(checks: Checks, parsed: Path) -> Node | None:
     """`parsed` is the network as it was read back. Return a node that the parser has misread."""
-    job, keys = checks.job, twins.draw_keys(checks.work.model)
+    job, keys = checks.job, variants.draw_keys(checks.work.model)
     with job.stage("parse_check", "Checking what the parser built") as stage, ExitStack() as stack:
         with collector_paused():
-            model = twins.with_fixed_draws(load(open_model(parsed)), keys)
-        network = checks.subject("TensorRT's parsed network", model, file=None if keys else Draft.read(parsed))
+            model = variants.with_fixed_draws(load(open_model(parsed)), keys)
+        network = checks.subject(
+            "TensorRT's parsed network", model, file=None if keys else SerialisedModel.read(parsed)
+        )
         evidence = Evidence(job, stage.name, trouble="no inputs in the profile were found that the model runs on")
         ours, theirs = Running([network], stack), Running([checks.prepared], stack)
         if not ours.loads:
@@ -57,7 +59,7 @@ def check_parse(checks: Checks, parsed: Path) -> Node | None:
     return None
 
 
-def _first_failing(checks: Checks, network: Subject, feed: Feed) -> Node | None:
+def _first_failing(checks: Checks, network: Runnable, feed: Feed) -> Node | None:
     """Bisect for the first node whose layers do not run."""
     report = checks.job.report
     nodes = [node for node in checks.work.model.graph.nodes if node.output.name in network.tensors]

@@ -4,18 +4,18 @@ import copy
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-from trtready.backends.runtime import Provider
-from trtready.comparison import twins
-from trtready.comparison.inputs import Arrays
-from trtready.comparison.saturation import without_saturation
-from trtready.comparison.subject import Subject, on_runtime
+from trtready.backends.onnxruntime import Provider
+from trtready.checks import variants
+from trtready.checks.inputs import Arrays
+from trtready.checks.runnable import Runnable, on_runtime
+from trtready.checks.saturation import without_saturation
 from trtready.graph import Model, dtypes, schemas
 from trtready.graph.load import load
 from trtready.graph.naming import assign_names
-from trtready.pipeline.graphwork import Work, collector_paused, reinterpret
+from trtready.pipeline.graph_stage import Work, collector_paused, reinterpret
 from trtready.pipeline.job import Job
-from trtready.repair.catalogue import all_rules
-from trtready.repair.rule import Phase
+from trtready.repairs.catalogue import all_rules
+from trtready.rewrite.rule import Phase
 
 _EVALUATOR_WORK = 2 * 10**8
 """onnx.reference is plain Python: past this many multiply-adds it comes last, and gives no second opinion."""
@@ -34,12 +34,12 @@ class References:
         self._mends = [rule.name for rule in used if rule.phase == Phase.MEND and rule.family != "files"]
         self._twins: dict[tuple[str, ...], Model] = {}
 
-    def candidates(self, provider: Provider = "cpu") -> Iterator[Subject]:
+    def candidates(self, provider: Provider = "cpu") -> Iterator[Runnable]:
         """In order of preference. Each is made only when the one before has failed."""
         work = self._work
         ways: list[tuple[Callable[[], tuple[str, Model]], Provider]] = []
-        inlined = bool(self._job.source.proto.functions) and bool(twins.draw_keys(work.model))
-        literal = not self.interpreted and not inlined and not twins.uses_type(self.original, dtypes.BFLOAT16)
+        inlined = bool(self._job.source.proto.functions) and bool(variants.draw_keys(work.model))
+        literal = not self.interpreted and not inlined and not variants.uses_type(self.original, dtypes.BFLOAT16)
         if literal:
             ways.append((self._original, provider))
         if literal and self.is_small:
@@ -51,14 +51,14 @@ class References:
             if provider != "cuda" or way == "cuda":
                 yield self.subject(*make(), way)
 
-    def with_the_batch_as_exported(self) -> Iterator[Subject]:
+    def with_the_batch_as_exported(self) -> Iterator[Runnable]:
         others = copy.copy(self)
         others.interpreted, others._mends = (
             [n for n in names if n != "baked_batch"] for names in (self.interpreted, self._mends)
         )
         return others.candidates()
 
-    def second_opinion(self) -> Subject:
+    def second_opinion(self) -> Runnable:
         return self.subject(*(self._twin(self.interpreted) if self.interpreted else self._original()), "reference")
 
     def nudged(self, feed: Arrays) -> Arrays:
@@ -66,12 +66,12 @@ class References:
         with self._nudged.loaded() as run:
             return run(feed)
 
-    def subject(self, what: str, model: Model, provider: Provider = "cpu") -> Subject:
+    def subject(self, what: str, model: Model, provider: Provider = "cpu") -> Runnable:
         assign_names(model)
         if provider == "cpu":
             model = without_saturation(model)
         if self._fix_draws:
-            model = twins.with_fixed_draws(model, twins.draw_keys(model))
+            model = variants.with_fixed_draws(model, variants.draw_keys(model))
         return on_runtime(what, model, self._job.workers.runtime, self._job.scratch, provider)
 
     @cached_property
@@ -86,9 +86,9 @@ class References:
         return model
 
     @cached_property
-    def _nudged(self) -> Subject:
+    def _nudged(self) -> Runnable:
         what, model = self._twin(self.interpreted)
-        return self.subject(what, twins.with_other_rounding(model, NUDGE))
+        return self.subject(what, variants.with_other_rounding(model, NUDGE))
 
     def _original(self) -> tuple[str, Model]:
         return "the original", self.original
@@ -98,8 +98,8 @@ class References:
         if key not in self._twins:
             model = reinterpret(self._job.source, self._job.options, self._work, self._job.examples, key)
             assign_names(model)
-            if twins.uses_type(model, dtypes.BFLOAT16):
-                model = twins.in_float32(model, frozenset({dtypes.BFLOAT16}))
+            if variants.uses_type(model, dtypes.BFLOAT16):
+                model = variants.in_float32(model, frozenset({dtypes.BFLOAT16}))
             self._twins[key] = model
         what = f"the original with only the repair{'s' * (len(key) > 1)} {', '.join(key)}"
         return what if key else "the original in a newer opset", self._twins[key]

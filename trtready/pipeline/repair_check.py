@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
-from trtready.backends.runtime import RunError
-from trtready.comparison.compare import compare_all
-from trtready.comparison.inputs import Arrays, Feed
+from trtready.backends.onnxruntime import RunError
+from trtready.checks.compare import compare_all
+from trtready.checks.inputs import Arrays, Feed
 from trtready.graph import Node
 from trtready.pipeline.checks import Checks
 from trtready.pipeline.rows import check_rows
 from trtready.pipeline.trials import Evidence, Running, feeds_to_try
-from trtready.repair.findings import blocker_at
+from trtready.profiles.sizing import evaluate
 from trtready.report.findings import Blocker, OutputError, Repair, Stage
-from trtready.shapes.sizing import evaluate
+from trtready.rewrite.findings import blocker_at
 
 GIVE_INPUTS = "Give real inputs with --inputs, or accept the risk with --no-verify."
 _BAD_VALUE = re.compile(r"out of (data )?(bounds|range)|invalid indice|by zero", re.IGNORECASE)

@@ -6,22 +6,22 @@ from pathlib import Path
 
 import numpy as np
 
-from trtready.backends.trtexec import trtexec_line
-from trtready.comparison.inputs import to_polygraphy
-from trtready.comparison.locate import Parting
-from trtready.comparison.subject import Subject
+from trtready.backends.tensorrt.trtexec import trtexec_line
+from trtready.checks.inputs import to_polygraphy
+from trtready.checks.locate import FirstDifference
+from trtready.checks.runnable import Runnable
 from trtready.graph import Model, Node, dtypes
 from trtready.graph.cut import ancestors, reads
 from trtready.graph.dtypes import Array
 from trtready.graph.save import save
-from trtready.pipeline.graphwork import Work
+from trtready.pipeline.graph_stage import Work
 from trtready.pipeline.job import Job
 from trtready.report.findings import Profile
 
 FOLDER = "repro"
 
 
-def rules_behind(work: Work, node: Node, parting: Parting | None) -> list[str]:
+def rules_behind(work: Work, node: Node, parting: FirstDifference | None) -> list[str]:
     """The repairs that made or changed the nodes between the last tensors that agree and the first that does not."""
     inside = {node} | (ancestors(reads(node), parting.frontier) if parting else set())
     members = [n for n in work.model.graph.nodes if n in inside]
@@ -31,7 +31,7 @@ def rules_behind(work: Work, node: Node, parting: Parting | None) -> list[str]:
     return list(dict.fromkeys([*touched, *(use.rule for use in work.driver.uses if use.place in names)]))
 
 
-def of_mismatch(job: Job, stage: str, parting: Parting, reference: Subject, prepared: Subject) -> None:
+def of_mismatch(job: Job, stage: str, parting: FirstDifference, reference: Runnable, prepared: Runnable) -> None:
     """`model.onnx` is a part of the original for a wrong repair, and of the prepared model for TensorRT's fault."""
     ours = stage == "repair_check"
     part = (reference if ours else prepared).part([parting.tensor], parting.frontier)

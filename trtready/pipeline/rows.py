@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from trtready.backends.runtime import RunError
-from trtready.comparison.compare import compare_all
-from trtready.comparison.inputs import Arrays
+from trtready.backends.onnxruntime import RunError
+from trtready.checks.compare import compare_all
+from trtready.checks.inputs import Arrays
 from trtready.graph import dims
 from trtready.graph.dtypes import Array
 from trtready.pipeline.checks import Checks

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtready.backends.machine import Machine
-from trtready.comparison.compare import Tolerance
+from trtready.checks.compare import Tolerance
 from trtready.errors import MachineError
 from trtready.graph import Node, dtypes
 from trtready.graph.save import save
 from trtready.pipeline.describe import describe_work
-from trtready.pipeline.graphwork import Work, collector_paused, make_target, prepare_graph
+from trtready.pipeline.graph_stage import Work, collector_paused, make_target, prepare_graph
 from trtready.pipeline.job import ENGINE, MODEL, STAGES, Job
 from trtready.report.findings import Stage
 from trtready.target import Target, limits
@@ -147,7 +147,7 @@ def _build_and_check(job: Job, work: Work, machine: Machine | None, checks: "Che
 
 def _read_back(job: Job, build: "Build", parsed: Path) -> float | None:
     """Return the seconds that it took, or None where it cannot be done."""
-    from trtready.backends.builder import Unreadable
+    from trtready.backends.tensorrt.builder import Unreadable
 
     started = time.perf_counter()
     try:
@@ -164,7 +164,7 @@ def _run_engine(job: Job, machine: Machine, checks: "Checks | None") -> None:
         if checks:
             job.record(Stage("engine_check", "skipped", machine.why_not))
         return
-    from trtready.backends.engine import EngineRunner
+    from trtready.backends.tensorrt.engine import EngineRunner
     from trtready.pipeline.engine_check import check_engine
 
     try:

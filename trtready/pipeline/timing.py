@@ -1,15 +1,15 @@
 """The benchmark stage: the engine on the GPU, or else the original against the prepared model on the CPU."""
 
-from trtready.backends.engine import EngineDoesNotLoad, EngineRunner
 from trtready.backends.machine import Machine
+from trtready.backends.tensorrt.engine import EngineDoesNotLoad, EngineRunner
 from trtready.benchmark import NotTimed, benchmark_cpu, benchmark_engine
 from trtready.benchmark.sweep import feed_like
-from trtready.comparison.subject import fit
-from trtready.draft import Draft
-from trtready.graph.save import draft
+from trtready.checks.runnable import fit
+from trtready.graph.save import serialise
 from trtready.pipeline.checks import Checks
 from trtready.pipeline.job import ENGINE, MODEL, Job
 from trtready.report.findings import Stage
+from trtready.serialised import SerialisedModel
 
 
 def time_again(job: Job, machine: Machine) -> None:
@@ -24,7 +24,7 @@ def time_again(job: Job, machine: Machine) -> None:
                 for index, profile in enumerate(interface.profiles)
             }
             job.report.benchmark = benchmark_engine(
-                machine, engine, Draft.read(job.staging / MODEL), feeds, job.options
+                machine, engine, SerialisedModel.read(job.staging / MODEL), feeds, job.options
             )
         except EngineDoesNotLoad as error:
             job.report.status, job.report.machine_fault, job.report.engine = "prepared", str(error), None
@@ -44,7 +44,7 @@ def time_result(checks: Checks, machine: Machine | None) -> None:
     """`machine` is given where there is an engine."""
     job, model, sampler = checks.job, checks.work.model, checks.sampler
     with job.stage("benchmark", "Timing") as stage:
-        prepared = Draft.read(job.staging / MODEL)
+        prepared = SerialisedModel.read(job.staging / MODEL)
         try:
             if machine and machine.gpu:
                 feeds = [sampler.feed("opt", best) for _, best, _ in checks.work.plan.points]
@@ -55,7 +55,7 @@ def time_result(checks: Checks, machine: Machine | None) -> None:
             if not tried:
                 raise NotTimed("the model's tensors are too large to run here")
             feed = min(tried, key=lambda feed: sampler.cost.work(checks.work.plan.sizing.point_of(feed.shapes)))
-            original = draft(checks.references.original, job.scratch)
+            original = serialise(checks.references.original, job.scratch)
             job.report.benchmark = benchmark_cpu(
                 job.workers.runtime, original, prepared, fit(feed.arrays, model), feed.arrays
             )

@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from trtready.backends.runtime import RunError
-from trtready.comparison.compare import Arithmetic
-from trtready.comparison.inputs import Arrays, Feed
-from trtready.comparison.judge import UNSTABLE, Ruling
-from trtready.comparison.samples import STYLES, Sampler
-from trtready.comparison.subject import Subject
-from trtready.comparison.twins import uses_type
+from trtready.backends.onnxruntime import RunError
+from trtready.checks.compare import Arithmetic
+from trtready.checks.excuses import UNSTABLE, Ruling
+from trtready.checks.inputs import Arrays, Feed
+from trtready.checks.runnable import Runnable
+from trtready.checks.samples import STYLES, Sampler
+from trtready.checks.variants import uses_type
 from trtready.graph import Model, dtypes
 from trtready.graph.cut import tensors_of
 from trtready.pipeline.job import Job
+from trtready.profiles.cost import bytes_of
+from trtready.profiles.sizing import Sizing
 from trtready.report.findings import Comparison, OutputError, Stage
-from trtready.shapes.cost import bytes_of
-from trtready.shapes.sizing import Sizing
 
 _FETCHABLE = dtypes.INTEGERS | {dtypes.FLOAT16, dtypes.FLOAT, dtypes.DOUBLE, dtypes.BOOL}
 
@@ -24,16 +24,16 @@ _FETCHABLE = dtypes.INTEGERS | {dtypes.FLOAT16, dtypes.FLOAT, dtypes.DOUBLE, dty
 class Running:
     """Runs the first of several subjects that can run a feed, and keeps each loaded until the block ends."""
 
-    def __init__(self, subjects: Iterable[Subject], stack: ExitStack) -> None:
+    def __init__(self, subjects: Iterable[Runnable], stack: ExitStack) -> None:
         self._waiting, self._stack = iter(subjects), stack
-        self._loaded: list[tuple[Subject, Callable[[Arrays], Arrays]]] = []
+        self._loaded: list[tuple[Runnable, Callable[[Arrays], Arrays]]] = []
         self.refusals: list[str] = []
 
     @property
     def loads(self) -> bool:
         return next(self._each(), None) is not None
 
-    def run(self, feed: Arrays) -> tuple[Subject, Arrays]:
+    def run(self, feed: Arrays) -> tuple[Runnable, Arrays]:
         errors = []
         for subject, run in self._each():
             try:
@@ -42,7 +42,7 @@ class Running:
                 errors.append(str(error))
         raise RunError((errors or self.refusals or ["there is no runtime for it"])[0])
 
-    def _each(self) -> Iterator[tuple[Subject, Callable[[Arrays], Arrays]]]:
+    def _each(self) -> Iterator[tuple[Runnable, Callable[[Arrays], Arrays]]]:
         yield from list(self._loaded)
         for subject in self._waiting:
             try:

@@ -10,8 +10,8 @@ from trtready.backends.machine import Machine, Target, probe
 from trtready.options import Options
 
 if TYPE_CHECKING:
-    from trtready.backends.builder import Builder
-    from trtready.backends.runtime import Runtime
+    from trtready.backends.onnxruntime import Runtime
+    from trtready.backends.tensorrt.builder import EngineBuilder
 
 BUILD_SECONDS = 4 * 3600
 RUN_SECONDS = 600
@@ -40,15 +40,15 @@ class Workers:
         return self.threads.submit(probe, self.target, self._options)
 
     @cached_property
-    def builder(self) -> "Builder":
-        from trtready.backends.builder import Builder
+    def builder(self) -> "EngineBuilder":
+        from trtready.backends.tensorrt.builder import EngineBuilder
 
         options = dataclasses.replace(self._options, timeout=self._options.timeout or BUILD_SECONDS)
-        return self._children.enter_context(Builder(self.target, options))
+        return self._children.enter_context(EngineBuilder(self.target, options))
 
     @cached_property
     def runtime(self) -> "Runtime":
-        from trtready.backends.runtime import Runtime
+        from trtready.backends.onnxruntime import Runtime
 
         return self._children.enter_context(Runtime(self._options.timeout or RUN_SECONDS, self._options.device))
 

@@ -16,12 +16,12 @@ def is_real(value: Value) -> bool:
     return value.dtype in REALS and value.container is None
 
 
-def gains(node: Node) -> bool:
+def benefits_from_half(node: Node) -> bool:
     """Whether half precision saves real time or space here: in a product, or in a lookup in a large table."""
     return node.op in PRODUCTS or any(v.tensor and is_real(v) and v.tensor.size >= _MANY_WEIGHTS for v in node)
 
 
-def follows(node: Node, index: int) -> bool:
+def has_compute_type(node: Node, index: int) -> bool:
     """Whether an operand has the type in which the node computes. Resize's region and scales have their own."""
     value = node.inputs[index]
     return value is not None and is_real(value) and not (node.op == "Resize" and index)
@@ -29,5 +29,5 @@ def follows(node: Node, index: int) -> bool:
 
 def reals(node: Node) -> list[Value]:
     """The operands and results that have the type in which the node computes."""
-    operands = [node[index] for index in range(len(node.inputs)) if follows(node, index)]
+    operands = [node[index] for index in range(len(node.inputs)) if has_compute_type(node, index)]
     return operands + [value for value in node.outputs if is_real(value)]

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from trtready.graph import Node, Value
-from trtready.precision import PRODUCTS, gains, is_real, reals
+from trtready.precision import PRODUCTS, benefits_from_half, is_real, reals
 from trtready.precision.needs import Reasons
 from trtready.target.limit import names
 
@@ -60,12 +60,12 @@ def settled(groups: Sequence[list[Node]], needed: Reasons) -> Reasons:
             kept |= {n: f"it is fused with {first.origin[0]!r}" for n in group if n not in needed}
     free = {node: group for group in groups for node in group if node not in kept}
     for island in _islands(free):
-        if not any(map(gains, island)) and any(_borders(node, kept) for node in island):
+        if not any(map(benefits_from_half, island)) and any(_borders(node, kept) for node in island):
             kept |= dict.fromkeys(island, "it lies between nodes in float32")
     pending = deque(free[other] for node in kept for other in _neighbours(node) if other in free)
     while pending:
         group = pending.popleft()
-        if group[0] not in kept and not any(map(gains, group)) and _saves_casts(group, kept, free):
+        if group[0] not in kept and not any(map(benefits_from_half, group)) and _saves_casts(group, kept, free):
             kept |= dict.fromkeys(group, "that takes fewer casts")
             pending += (free[other] for node in group for other in _neighbours(node) if other in free)
     return kept

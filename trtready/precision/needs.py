@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 import ml_dtypes
 
 from trtready.graph import Model, Node, Value, dtypes, is_random, schemas
-from trtready.precision import PRODUCTS, follows, gains, is_real, reals
+from trtready.precision import PRODUCTS, benefits_from_half, has_compute_type, is_real, reals
 from trtready.precision.ranges import Ranges
 from trtready.target import Target
 from trtready.target.limit import names
@@ -56,7 +56,7 @@ def can_compute(node: Node, dtype: int, opset: int, target: Target) -> bool:
         return False
     if dtype in _MISBUILT and node.op in ("GRU", "LSTM", "RNN") and node.optional(4):
         return False
-    variables = [found.input_variable(index) for index in range(len(node.inputs)) if follows(node, index)]
+    variables = [found.input_variable(index) for index in range(len(node.inputs)) if has_compute_type(node, index)]
     variables += [found.output_variable(index) for index, value in enumerate(node.outputs) if is_real(value)]
     if any(dtype not in found.allowed.get(name, (dtype,)) for name in variables):
         return False
@@ -139,7 +139,7 @@ def _counted(nodes: Sequence[Node]) -> dict[Node, None]:
         if computed:
             counts = all(value.node in found for value in computed) and not _mixes(node)
         else:
-            counts = not operands or not (gains(node) or any(value.from_data for value in node))
+            counts = not operands or not (benefits_from_half(node) or any(value.from_data for value in node))
         if counts:
             found[node] = None
     return found

@@ -7,7 +7,7 @@ from trtready.precision import HALVES, is_real, layout, masks, needs, reals
 from trtready.precision.needs import Format, Reasons
 from trtready.precision.ranges import Ranges
 from trtready.precision.retype import Converted, retyped
-from trtready.repair.opsets import opset_to_save
+from trtready.rewrite.opsets import opset_to_save
 from trtready.target import Target
 from trtready.target.cpu_kernels import NO_KERNEL_AFTER_OLDEST
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from trtready.graph import Graph, Model, Node, Value, dtypes
 from trtready.graph.tensor import LARGE, Tensor
-from trtready.precision import REALS, follows, is_real
+from trtready.precision import REALS, has_compute_type, is_real
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
@@ -72,7 +72,10 @@ class _Copier:
                 attrs[name] = in_type(content, chosen)
             elif chosen and name in _TYPE_ATTRIBUTES and content in REALS:
                 attrs[name] = chosen
-        inputs = [v and self._read(v, type_of(v) if follows(node, at) else v.dtype) for at, v in enumerate(node.inputs)]
+        inputs = [
+            v and self._read(v, type_of(v) if has_compute_type(node, at) else v.dtype)
+            for at, v in enumerate(node.inputs)
+        ]
         twin = Node(node.op, inputs, attrs, len(node.outputs), node.name)
         for fact in ("origin", "rules", "version", "extra", "dirty", "fault", "refusals", "declined"):
             setattr(twin, fact, getattr(node, fact))

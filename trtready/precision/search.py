@@ -8,14 +8,14 @@ T = TypeVar("T")
 
 
 def fewest(
-    cheap: Sequence[T], dear: Sequence[T], worth: Callable[[T], float], passes: Callable[[list[T]], bool], trials: int
+    cheap: Sequence[T], costly: Sequence[T], worth: Callable[[T], float], passes: Callable[[list[T]], bool], trials: int
 ) -> list[T]:
     """Return items to keep, given that keeping all of them passes and keeping none does not.
 
     Runs of neighbours are given up, the most valuable first, and a run that cannot be spared is halved.
     The set in hand always passes, so the search can stop after any trial.
     """
-    items = [*dear, *cheap]
+    items = [*costly, *cheap]
     kept = set(range(len(items)))
     queue: list[tuple[float, int, int]] = []
 
@@ -23,8 +23,8 @@ def fewest(
         if start < end:
             heapq.heappush(queue, (-sum(map(worth, items[start:end])), start, end))
 
-    add(0, len(dear))
-    add(len(dear), len(items))
+    add(0, len(costly))
+    add(len(costly), len(items))
     while queue and trials:
         _, start, end = heapq.heappop(queue)
         rest = kept.difference(range(start, end))

@@ -1,0 +1,76 @@
+import pytest
+
+from tests.repairs.forms import check
+from tests.support import assert_left_alone, model
+
+IMAGE = "(float[n,2,m,6] x)"
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "MaxPool<kernel_shape=[2,3], dilations=[2,2], pads=[1,0,0,1], strides=[2,1]>",
+        "MaxPool<kernel_shape=[2,2], strides=[3,3], pads=[0,0,1,1], ceil_mode=1>",
+        "AveragePool<kernel_shape=[2,2], dilations=[2,1], pads=[1,1,1,1], strides=[2,2], ceil_mode=1>",
+        "AveragePool<kernel_shape=[3,3], strides=[3,3], pads=[1,1,2,1], ceil_mode=1, count_include_pad=1>",
+        'LpPool<kernel_shape=[2,2], p=3, auto_pad="SAME_LOWER">',
+    ],
+)
+def test_unusual_poolings(node):
+    check("unusual_pooling", f"{IMAGE} => (float y) {{ y = {node}(x) }}")
+
+
+def test_far_apart_windows_start_at_the_edge():
+    node = 'MaxPool<kernel_shape=[1,1], strides=[4,4], auto_pad="SAME_UPPER">'
+    check("unusual_pooling", f"{IMAGE} => (float y) {{ y = {node}(x) }}", lambda x: x[..., ::4, ::4])
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_indices_name_the_first_maximum(order):
+    pool = f"MaxPool<kernel_shape=[3,2], pads=[1,1,1,0], storage_order={order}>"
+    check("unusual_pooling", f"{IMAGE} => (float y, int64 k) {{ r = Round(x) y, k = {pool}(r) }}")
+
+
+def test_the_usual_pooling_is_left_alone():
+    node = "MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>"
+    assert_left_alone("unusual_pooling", model(f"{IMAGE} => (float y) {{ y, unread = {node}(x) }}"))
+
+
+def test_an_odd_norm_takes_absolute_values():
+    check("odd_norm", f"{IMAGE} => (float y) {{ y = GlobalLpPool<p=3>(x) }}")
+    assert_left_alone("odd_norm", model(f"{IMAGE} => (float y) {{ y = GlobalLpPool(x) }}"))
+
+
+@pytest.mark.parametrize(("shape", "width"), [("n,9,m,2", 17), ("n,9,3,2,2", 3)])
+def test_unusual_lrn(shape, width):
+    check(
+        "unusual_lrn",
+        f"(float[{shape}] x) => (float y) {{ y = LRN<size={width}, alpha=0.5>(x) }}",
+        lambda x: _lrn(x, width),
+    )
+    assert_left_alone("unusual_lrn", model(f"{IMAGE} => (float y) {{ y = LRN<size=5>(x) }}"))
+
+
+def _lrn(x, width):
+    sums = x.copy()
+    for channel in range(x.shape[1]):
+        sums[:, channel] = (x[:, max(channel - width // 2, 0) : channel + width // 2 + 1] ** 2).sum(1)
+    return x / (1 + 0.5 / width * sums) ** 0.75
+
+
+@pytest.mark.parametrize("shape", ["", ", s"])
+def test_unpooling(shape):
+    window = "<kernel_shape=[1,2], strides=[1,2]>"
+    check(
+        "max_unpool",
+        f"{IMAGE} => (float y) {{ s = Shape(x) p, k = MaxPool{window}(x) y = MaxUnpool{window}(p, k{shape}) }}",
+    )
+
+
+@pytest.mark.parametrize(
+    ("attributes", "blocks"),
+    [("", 20), ("<strides=[2,1], pads=[1,0,1,1]>", 20), ("<dilations=[2,2], strides=[2,2]>", 2)],
+)
+def test_col2im(attributes, blocks):
+    text = f"(float[n,12,{blocks}] x) => (float y) {{ y = Col2Im{attributes}(x, image, block) }}"
+    check("col2im", model(text, image=[6, 6], block=[2, 3]))

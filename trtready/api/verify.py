@@ -1,0 +1,86 @@
+"""`verify`: the engine check again, from what a result's folder holds. The folder is only read."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+from trtready.api.keywords import with_keywords_of
+from trtready.backends import machine
+from trtready.errors import InputError, MachineError
+from trtready.graph.files import open_model
+from trtready.graph.naming import assign_names
+from trtready.options import Options, StrPath
+from trtready.output.folder import NAMES, REPORT
+from trtready.output.store import digest_of
+from trtready.pipeline.checks import Checks
+from trtready.pipeline.describe import verdict
+from trtready.pipeline.engine_check import check_engine
+from trtready.pipeline.graph_stage import analyse
+from trtready.pipeline.job import ENGINE, MODEL, Job, Listener, silent
+from trtready.pipeline.source import user_feeds
+from trtready.pipeline.workers import Workers
+from trtready.report import Report
+from trtready.report.codec import read_report
+
+_REBUILD = "run `trtready prepare` again"
+
+
+@with_keywords_of(Options)
+def verify(folder: StrPath, options: Options) -> Report:
+    """Run the engine in an output folder against the folder's model. Raises `MachineError` without a GPU."""
+    return run_verify(folder, options)
+
+
+def run_verify(place: StrPath, options: Options, listener: Listener = silent) -> Report:
+    """Plugins and version-compatible plans run code, so a report cannot ask for them: only the caller can."""
+    folder = Path(place)
+    stored = _whole_result(folder)
+    assert stored.engine
+    target = machine.choose_target(stored.engine.builder)
+    kept: dict[str, object] = {
+        name: stored.options[name] for name in ("tf32", "rtol", "atol") if name in stored.options
+    }
+    options = Options.from_mapping({**kept, **options.changed(), "target": target, "require_gpu": False})
+    _check_version(stored, target, options)
+    found = machine.probe(target, options)
+    if found.gpu is None:
+        raise MachineError(f"the folder is whole, but its engine cannot be run here: {found.why_not}")
+    source = open_model(folder / MODEL)
+    with tempfile.TemporaryDirectory() as staging, Workers(target, options) as workers:
+        report = dataclasses.replace(stored, comparisons=[], notes=[], files=[], benchmark=None)
+        job = Job(source, options, user_feeds(source, options), workers, Path(staging).resolve(), listener, report)
+        work = analyse(source, target, stored.profiles, job.examples)
+        assign_names(work.model)
+        check_engine(Checks(job, work), folder / ENGINE)
+    report.files = []
+    if (stage := report.stage("engine_check")) and stage.status == "skipped":
+        report.machine_fault = stage.reason
+    report.verdict = verdict(report)
+    return report
+
+
+def _whole_result(folder: Path) -> Report:
+    """The report, once every file is known to be the one that it describes."""
+    if not (folder / REPORT).is_file():
+        raise InputError(f"{folder} holds no {REPORT}: give the output folder of `trtready prepare`")
+    report = read_report(folder / REPORT)
+    if report.status != "ready" or report.engine is None or ENGINE not in report.hashes:
+        raise InputError(f"{folder} holds no engine, since its status is {report.status}: {_REBUILD}")
+    for name in (name for name in NAMES if name in report.hashes):
+        try:
+            digest = digest_of(folder / name)
+        except OSError as error:
+            raise InputError(f"cannot read {folder / name} ({error.strerror}): copy the whole folder again") from None
+        if digest != report.hashes[name]:
+            raise InputError(f"{folder / name} does not belong to this result, or is damaged: {_REBUILD}")
+    return report
+
+
+def _check_version(report: Report, target: machine.Target, options: Options) -> None:
+    assert report.engine
+    built, installed = (v.split(".")[:3] for v in (report.engine.version, machine.installed_version(target)))
+    if installed != [""] and built != installed and not options.version_compatible:
+        raise MachineError(
+            f"the engine was built with {machine.TITLES[target]} {report.engine.version}, and "
+            f"{'.'.join(installed)} is installed: install that release, or {_REBUILD} here"
+        )

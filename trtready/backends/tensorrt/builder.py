@@ -1,0 +1,169 @@
+"""NVIDIA's parser and builder, in a child process that is started early and replaced when it dies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ParamSpec, Self, TypeVar
+
+from trtready.backends.child import Child, ChildDied, ChildError
+from trtready.backends.machine import (
+    MODULES,
+    RTX_CAPABILITIES,
+    TITLES,
+    Gpu,
+    Target,
+    dotted,
+    on_device,
+    rtx_capabilities,
+)
+from trtready.backends.tensorrt import build_child
+from trtready.backends.tensorrt.build_child import Parsed, Port, Progress
+from trtready.backends.tensorrt.faults import Fault, clean
+from trtready.backends.tensorrt.readback.network import Unreadable
+from trtready.errors import MachineError
+from trtready.options import Options
+from trtready.report import Engine
+from trtready.report.findings import Profile
+
+__all__ = ["Built", "EngineBuilder", "Fault", "Parsed", "Port", "Progress", "Unreadable"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass
+class Built:
+    """`engine` is set exactly when there are no faults."""
+
+    faults: list[Fault]
+    engine: Engine | None = None
+
+
+class EngineBuilder:
+    """Call `parse`, then `read_back` and `build` in any order, as often as needed.
+
+    A model's faults come back as data, crashes and time-outs included. A machine's faults are raised.
+    """
+
+    def __init__(self, target: Target, options: Options, gpu: Gpu | None = None) -> None:
+        """`gpu` is the card that `machine.probe` found. It may be set later, before `build`."""
+        self.target = target
+        self.gpu = gpu
+        self._options = options
+        self._listener: Callable[[Progress], None] | None = None
+        self._model: Path | None = None
+        self._lines: list[str] = []
+        self._spawn()
+
+    @property
+    def version(self) -> str:
+        self._wake()
+        return self._version
+
+    @property
+    def log(self) -> str:
+        """What TensorRT has logged so far."""
+        return "".join(line + "\n" for line in self._lines)
+
+    def parse(self, model: Path) -> Parsed:
+        self._model = None
+        try:
+            parsed = self._call(build_child.parse, model.absolute())
+        except ChildError as error:
+            return Parsed([self._crash("parser", error)])
+        self._model = None if parsed.faults else model
+        return parsed
+
+    def build(
+        self, profiles: list[Profile], engine: Path | None = None, listener: Callable[[Progress], None] | None = None
+    ) -> Built:
+        """Build the model that was parsed last. Without a path, the engine is thrown away."""
+        self._listener = listener
+        try:
+            faults, size = self._call(
+                build_child.build, profiles, engine and engine.absolute(), self.gpu, listener is not None
+            )
+        except ChildError as error:
+            faults, size = [self._crash("builder", error)], 0
+        return Built(faults, None if faults else self._describe(size))
+
+    def read_back(self, destination: Path, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Write the parsed network as an ONNX model, which finds its weights only in the parsed model's folder.
+
+        `meanwhile` is called once the child is free again.
+        """
+        try:
+            network = self._call(build_child.read_network)
+        except ChildError as error:
+            raise Unreadable(f"the network cannot be read back: {error}") from None
+        meanwhile()
+        from trtready.backends.tensorrt.readback.translate import write_model
+
+        write_model(network, destination)
+
+    def cancel(self) -> None:
+        """Stop a build that another thread is waiting for."""
+        self._child.kill()
+
+    def close(self) -> None:
+        self._child.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _spawn(self) -> None:
+        preload = (build_child.__name__, MODULES[self.target])
+        self._child = Child(self._options.timeout, self._hear, on_device(self._options.device), preload)
+        self._version = ""
+
+    def _hear(self, progress: Progress) -> None:
+        if self._listener:
+            self._listener(progress)
+
+    def _wake(self) -> None:
+        """Bring a new child to where the last one was."""
+        if not self._child.alive:
+            self._child.close()
+            self._spawn()
+        if self._version:
+            return
+        try:
+            self._version = self._child.call(build_child.start, self.target, self._options)
+        except ChildError as error:
+            raise MachineError(f"{TITLES[self.target]} does not start ({error}): run `trtready doctor`") from None
+        if self._model:
+            self._child.call(build_child.parse, self._model.absolute())
+
+    def _call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        self._wake()
+        try:
+            return self._child.call(function, *args, **kwargs)
+        finally:
+            if self._child.alive:
+                self._lines += self._child.call(build_child.take_log)
+
+    def _crash(self, who: str, error: ChildError) -> Fault:
+        if isinstance(error, ChildDied):
+            self._lines += self._child.output().splitlines()[-20:]
+        return Fault("crash", f"TensorRT's {who} stopped: {clean(str(error))}")
+
+    def _describe(self, size: int) -> Engine:
+        options, version = self._options, self._version
+        if self.target == "rtx":
+            capabilities = rtx_capabilities(options, self.gpu) or list(RTX_CAPABILITIES[1:])
+            where = (
+                f"TensorRT for RTX {version} on compute capability {', '.join(map(dotted, capabilities))}; "
+                "not classic TensorRT or Triton"
+            )
+        else:
+            capabilities = [self.gpu.capability] if self.gpu else []
+            cards = {
+                "ampere+": "Ampere and later GPUs",
+                "same-compute-capability": "GPUs of the same compute capability",
+            }
+            card = cards.get(options.hardware_compatible or "", str(self.gpu or "the GPU that built it"))
+            where = f"TensorRT {version}{' or later' if options.version_compatible else ''} on {card}"
+        return Engine(self.target, version, where, size, self.gpu.name if self.gpu else None, capabilities)

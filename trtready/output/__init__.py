@@ -1,0 +1,1 @@
+"""What is written to disk: the output folder, the cache, `repro/` and a Triton repository."""

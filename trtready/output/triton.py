@@ -1,0 +1,166 @@
+"""Write an engine into a Triton model repository.
+
+The first line of `config.pbtxt` holds a digest of the rest, which tells our file from one that a user wrote or edited.
+"""
+
+import hashlib
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from google.protobuf.text_encoding import CEscape
+
+from trtready.backends.machine import dotted
+from trtready.backends.tensorrt.compat import RENAMED
+from trtready.errors import InputError, MachineError
+from trtready.options import SPECS, Options
+from trtready.report import Report
+from trtready.report.findings import Boundary
+
+_TYPES = {
+    "bool": "BOOL",
+    "uint8": "UINT8",
+    "int8": "INT8",
+    "int32": "INT32",
+    "int64": "INT64",
+    "float16": "FP16",
+    "bfloat16": "BF16",
+    "float32": "FP32",
+}
+_HEADER = "# Written by trtready, which never overwrites your edits. Digest: "
+_OUR_PLAN = re.compile(r"model_sm([0-9]+)\.plan")
+
+
+def check_triton(target: str, options: Options) -> None:
+    """Refuse before any work is done."""
+    if options.triton is None:
+        return
+    if target != "tensorrt":
+        raise InputError(
+            "--triton needs classic TensorRT, because Triton cannot load an engine of TensorRT for RTX: "
+            "use --target tensorrt on a GPU server"
+        )
+    if not options.build:
+        raise InputError("--triton needs an engine: leave out --no-build")
+    if Path(options.triton).exists() and not Path(options.triton).is_dir():
+        raise InputError(f"--triton {options.triton} is a file: give the folder of a model repository")
+
+
+def model_name(model: Path | None) -> str:
+    """Many exporters call every file `model.onnx`, and then the folder tells them apart."""
+    stem = "" if model is None else model.parent.resolve().name if model.stem == "model" else model.stem
+    return re.sub(r"[^\w.+-]", "_", stem).lstrip(".+-")[:100] or "model"
+
+
+def deliver(report: Report, engine: Path, repository: Path, name: str) -> Path:
+    """Add the engine to the entry `name`. Plans for other GPUs stay if they come from the same model and options."""
+    from filelock import FileLock
+
+    entry = repository / name
+    try:
+        repository.mkdir(parents=True, exist_ok=True)
+        with FileLock(repository / ".trtready.lock"):
+            for stale in repository.glob(".trtready.entry-*"):
+                shutil.rmtree(stale)
+            with tempfile.TemporaryDirectory(prefix=".trtready.entry-", dir=repository) as scratch:
+                _write_entry(report, engine, entry, Path(scratch) / "entry")
+    except OSError as error:
+        raise MachineError(f"cannot write the Triton entry {entry}: {error.strerror}") from None
+    return entry
+
+
+def _write_entry(report: Report, engine: Path, entry: Path, new: Path) -> None:
+    assert report.engine
+    lineage, stamp = _lineage(report), entry / ".trtready-lineage"
+    present = {int(found[1]): path for path in entry.glob("1/*") if (found := _OUR_PLAN.fullmatch(path.name))}
+    current = present if stamp.exists() and stamp.read_text() == lineage else {}
+    built = report.engine.compute_capabilities
+    body = config_text(report, {number: f"model_sm{number}.plan" for number in [*current, *built]})
+    keep_config = _keeps_config(entry, _digest(body))
+    (new / "1").mkdir(parents=True)
+    for name in ("model.plan", *(f"model_sm{number}.plan" for number in built)):
+        shutil.copyfile(engine, new / "1" / name)
+    (new / "config.pbtxt").write_text(f"{_HEADER}{_digest(body)}\n{body}", "utf-8", newline="\n")
+    (new / stamp.name).write_text(lineage)
+    if not entry.exists():
+        new.rename(entry)
+        return
+    # In this order, a run that is killed leaves no plan of an older model among those of the new one.
+    for number in present.keys() - current.keys():
+        present[number].unlink()
+    if not keep_config:
+        (new / "config.pbtxt").replace(entry / "config.pbtxt")
+    (new / stamp.name).replace(stamp)
+    (entry / "1").mkdir(exist_ok=True)
+    for path in (new / "1").iterdir():
+        path.replace(entry / "1" / path.name)
+
+
+def _keeps_config(entry: Path, digest: str) -> bool:
+    """An edited config stays for as long as the one that we would write is the same."""
+    if not entry.exists() or not any(entry.iterdir()):
+        return False
+    config = entry / "config.pbtxt"
+    header, _, body = (config.read_text("utf-8", "replace") if config.exists() else "").partition("\n")
+    if not header.startswith(_HEADER):
+        raise InputError(f"{entry} was not written by trtready: move it away, or give --triton another repository")
+    written = header.removeprefix(_HEADER)
+    if written not in (digest, _digest(body)):
+        raise InputError(f"{config} was edited, and the new engine needs a new one: move {entry} away, and run again")
+    return written == digest
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _lineage(report: Report) -> str:
+    """What plans for different GPUs must share in order to stand for one model."""
+    assert report.engine
+    model = {name: digest for name, digest in report.hashes.items() if name.startswith("model.onnx")}
+    options = {name: value for name, value in report.options.items() if SPECS[name].affects == "engine"}
+    return _digest(json.dumps([model, options, repr(report.profiles), report.engine.version], sort_keys=True))
+
+
+def config_text(report: Report, plans: dict[int, str]) -> str:
+    shape_inputs = {name for profile in report.profiles for name, sizes in profile.items() if sizes.values}
+    batch = 0 if shape_inputs else _largest_batch(report)
+    lines = ['platform: "tensorrt_plan"', f"max_batch_size: {batch}"]
+    for side, ports in (("input", report.inputs), ("output", report.outputs)):
+        for port in ports:
+            if port.type not in _TYPES or port.shape is None:
+                raise InputError(f"--triton: Triton cannot take the {side} {port.name!r}, of type {port.type}")
+            dims = [_size(report, size) for size in port.shape[bool(batch) :]]
+            name = RENAMED * (side == "input" and any(port.name == other.name for other in report.outputs)) + port.name
+            fields = [f'name: "{CEscape(name.encode(), as_utf8=False)}"', f"data_type: TYPE_{_TYPES[port.type]}"]
+            fields.append(f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }")
+            if side == "input" and port.name in shape_inputs:
+                fields.append("is_shape_tensor: true")
+            lines.append(f"{side} {{ {' '.join(fields)} }}")
+    if len(report.profiles) > 1:
+        numbers = json.dumps([str(index) for index in range(len(report.profiles))])
+        lines.append(f"instance_group {{ kind: KIND_GPU profile: {numbers} }}")
+    lines += [f'cc_model_filenames {{ key: "{dotted(key)}" value: "{name}" }}' for key, name in sorted(plans.items())]
+    return "\n".join(lines) + "\n"
+
+
+def _size(report: Report, size: int | str) -> int:
+    """The builder makes a dimension static when every profile gives it one size."""
+    if isinstance(size, int):
+        return size
+    sizes = {number for ranges in report.dims for number in ranges.get(size, [-1])}
+    return sizes.pop() if len(sizes) == 1 else -1
+
+
+def _largest_batch(report: Report) -> int:
+    """Triton batches when every tensor starts with one dimension that reaches down to 1, and has more after it."""
+    ports: list[Boundary] = report.inputs + report.outputs
+    name = report.inputs[0].shape[0] if report.inputs and report.inputs[0].shape else None
+    if not isinstance(name, str) or not all(port.shape and port.shape[0] == name for port in ports):
+        return 0
+    if any(len(port.shape or ()) < 2 or name in (port.shape or ())[1:] for port in ports):
+        return 0
+    sizes = [number for ranges in report.dims for number in ranges.get(name, [])]
+    return max(sizes) if sizes and min(sizes) == 1 < max(sizes) else 0

@@ -1,0 +1,167 @@
+"""Give the inputs their symbols. This is the only place where a dimension's name is believed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from trtready.errors import InputError, choices
+from trtready.graph import Model, Value, dims, dtypes
+from trtready.graph.dims import Dim, Symbol
+from trtready.graph.load import claim_of
+from trtready.graph.naming import Names
+from trtready.graph.weights import MOST_RANK
+from trtready.profiles.request import ENDS, Request, Shapes
+from trtready.shapes.solver import Solver
+
+_PLACEHOLDERS = frozenset({"", "?", "*", "-1", "none", "null", "unknown", "dynamic", "dyn", "any"})
+Stated = list[int | str | None]
+
+
+@dataclass
+class Declared:
+    """`named` maps the names that `--dim` takes to symbols. `values` holds the ranges given for shape inputs."""
+
+    named: dict[str, list[Symbol]] = field(default_factory=dict)
+    values: dict[str, list[list[int]]] = field(default_factory=dict)
+    batch: tuple[Dim, int] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def declare_inputs(
+    model: Model,
+    solver: Solver,
+    request: Request,
+    examples: Sequence[Shapes],
+    dynamic_batch: bool = False,
+    symbolic_batch: bool = False,
+) -> Declared:
+    declared = Declared()
+    stated = {value.name: _stated(model, value, [*request.shapes, *examples]) for value in model.graph.inputs}
+    exported = _free_batch(stated) if dynamic_batch else 0
+    for value in model.graph.inputs:
+        _check_request(value, stated[value.name], request, declared)
+    asked = [{k: v for k, v in shapes.items() if k not in declared.values} for shapes in request.shapes]
+    doubted = _doubted(stated, [*asked, *examples], declared)
+
+    names = Names({dim for shape in stated.values() for dim in shape or () if isinstance(dim, str)} - doubted)
+    shared: dict[str, Dim] = {}
+    for value in model.graph.inputs:
+        if (shape := stated[value.name]) is None:
+            continue
+        sizes: list[Dim] = []
+        for axis, dim in enumerate(shape):
+            if isinstance(dim, int) or dim in shared:
+                sizes.append(dim if isinstance(dim, int) else shared[dim])
+                continue
+            name = dim if dim and dim not in doubted else names.claim(f"{value.name}_{axis}")
+            size = model.space.symbol("input", name)
+            for alias in {name, dim or name}:
+                declared.named.setdefault(alias, []).extend(dims.symbols_of(size))
+            fixed = None if symbolic_batch and not axis else request.fixed.get(name, request.fixed.get(dim or name))
+            sizes.append(shared.setdefault(name, size if fixed is None else fixed))
+        value.shape = model.input_dims[value.name] = tuple(sizes)
+        if value.dtype == dtypes.INT64 and value.shape in ((), (1,)):
+            value.items = (solver.fresh("data", -dims.INFINITY),)
+        for shapes in (*asked, *examples):
+            empty = (dims.as_symbol(d) for d, n in zip(sizes, shapes.get(value.name, ()), strict=False) if n == 0)
+            solver.may_be_empty.update(symbol for symbol in empty if symbol)
+    _check_names(request, declared, solver)
+    first = next((value.dims[0] for value in model.graph.inputs if value.shape and (value.rank > 1 or exported)), 0)
+    if not isinstance(first, int):
+        declared.batch = first, exported
+    return declared
+
+
+def given_ranges(model: Model, request: Request, declared: Declared) -> dict[Symbol, tuple[int, int]]:
+    """The least and greatest size of each dimension that the user bounded in every profile."""
+    found = {}
+    low, _, high = request.shapes
+    for name in (low.keys() & high.keys()) - declared.values.keys():
+        for dim, least, most in zip(model.input_dims.get(name, ()), low[name], high[name], strict=False):
+            if symbol := dims.as_symbol(dim):
+                found[symbol] = least, most
+    for name, symbols in declared.named.items():
+        if all(name in ranges for ranges in request.profiles):
+            sizes = [size for ranges in request.profiles for size in ranges[name]]
+            found |= dict.fromkeys(symbols, (min(sizes), max(sizes)))
+    return found
+
+
+def _stated(model: Model, value: Value, known: Sequence[Shapes]) -> Stated | None:
+    if value.container and value.container.kind != "optional":
+        return None
+    shape = claim_of(model.declared[value.name].type).shape
+    if shape is None:
+        rank = next((len(shapes[value.name]) for shapes in known if value.name in shapes), None)
+        return None if rank is None else [None for _ in range(rank)]
+    if len(shape) > MOST_RANK or math.prod(d or 1 for d in shape if isinstance(d, int)) >= 2**48:
+        raise InputError(f"the input {value.name!r} is past the limit of {MOST_RANK} axes or 2^48 elements")
+    return [None if isinstance(dim, str) and dim.strip().lower() in _PLACEHOLDERS else dim for dim in shape]
+
+
+def _free_batch(stated: dict[str, Stated | None]) -> int:
+    """Every input that starts with the same number as the first one is taken to start with the batch."""
+    shapes = [shape for shape in stated.values() if shape]
+    first = next((shape[0] for shape in shapes if len(shape) > 1), shapes[0][0] if shapes else None)
+    if not isinstance(first, int):
+        return 0
+    name = Names({dim for shape in shapes for dim in shape if isinstance(dim, str)}).claim("batch")
+    several = any(len(shape) > 1 for shape in shapes)
+    for shape in shapes:
+        if shape[0] == first and (len(shape) > 1 or not several or first > 1):
+            shape[0] = name
+    return first
+
+
+def _check_request(value: Value, shape: Stated | None, request: Request, declared: Declared) -> None:
+    """For a short integer input of fixed shape, the numbers may be its values, as in trtexec."""
+    given = [
+        (end, shapes[value.name]) for end, shapes in zip(ENDS, request.shapes, strict=True) if value.name in shapes
+    ]
+    if not given or shape is None:
+        return
+    length = 1 if not shape else shape[0] if len(shape) == 1 else None
+    if value.dtype in dtypes.INTEGERS and all(len(sizes) == length for _, sizes in given):
+        by_end = dict(given)
+        declared.values[value.name] = [by_end.get(end, given[-1][1]) for end in ENDS]
+        return
+    for end, sizes in given:
+        place = f"the {end} shape {sizes} of {value.name!r}"
+        shown = [dim if dim is not None else "?" for dim in shape]
+        if len(sizes) != len(shape):
+            raise InputError(f"{place} has {len(sizes)} axes, but the model's has {len(shape)}: {shown}")
+        if min(sizes, default=0) < 0:
+            raise InputError(f"{place} has a negative size: give the real sizes")
+        for axis, (dim, size) in enumerate(zip(shape, sizes, strict=True)):
+            if isinstance(dim, int) and dim != size:
+                cure = "pass --dynamic-batch to free it" if axis == 0 else "export it with that axis dynamic"
+                raise InputError(f"{place} does not fit the model, whose axis {axis} is fixed at {dim}: {cure}")
+    for axis, column in enumerate(zip(*(sizes for _, sizes in given), strict=True)):
+        if list(column) != sorted(column):
+            raise InputError(f"the sizes of {value.name!r} on axis {axis} must rise from min to max, and are {column}")
+
+
+def _doubted(stated: dict[str, Stated | None], known: Sequence[Shapes], declared: Declared) -> set[str]:
+    """Names that stand on two axes of one input, or that the user's own shapes give two sizes."""
+    doubted = {d for shape in stated.values() for d in shape or () if isinstance(d, str) and (shape or []).count(d) > 1}
+    for shapes in known:
+        seen: dict[str, int] = {}
+        for name, sizes in shapes.items():
+            for dim, size in zip(stated[name] or (), sizes, strict=False):
+                if isinstance(dim, str) and seen.setdefault(dim, size) != size:
+                    doubted.add(dim)
+    declared.notes += [
+        f"The inputs use the name {d!r} for sizes that may differ, so each got its own." for d in sorted(doubted)
+    ]
+    return doubted
+
+
+def _check_names(request: Request, declared: Declared, solver: Solver) -> None:
+    for ranges in request.profiles:
+        for name, (low, _, _) in ranges.items():
+            if name not in declared.named:
+                raise InputError(
+                    f"--dim: the inputs have no dynamic dimension {name!r}: {choices(name, declared.named)}"
+                )
+            if low == 0:
+                solver.may_be_empty.update(declared.named[name])

@@ -1,0 +1,172 @@
+"""Concrete sizes for the inputs: whether the model can run at them, and the nearest ones at which it can."""
+
+import itertools
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import reduce
+from typing import NamedTuple
+
+from trtready.graph import Model, dims
+from trtready.graph.dims import Atom, Dim, Expr, Symbol
+from trtready.profiles.request import LARGEST, Shapes
+from trtready.shapes.solver import Solver
+
+Point = dict[Symbol, int]
+Limits = Mapping[Symbol, tuple[int, int]]
+
+_REACH = 2048
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "//": operator.floordiv,
+    "min": min,
+    "max": max,
+    "broadcast": lambda a, b: b if a == 1 else a,
+    "or": lambda a, b: a or b,
+}
+
+
+class Condition(NamedTuple):
+    """`origin` is the node that demands it, with its operator."""
+
+    expression: Expr
+    equal: bool
+    origin: tuple[str, str]
+    symbols: tuple[Symbol, ...]
+
+    def holds(self, point: Point) -> bool:
+        result = evaluate(self.expression, point)
+        return result is not None and (result == 0 if self.equal else result >= 0)
+
+
+def evaluate(dim: Dim, point: Point) -> int | None:
+    """None where the size is not settled by the inputs' sizes."""
+    try:
+        return _evaluate(dim, point)
+    except (KeyError, ZeroDivisionError):
+        return None
+
+
+def _evaluate(dim: Dim, point: Point) -> int:
+    if isinstance(dim, int):
+        return dim
+    total = 0
+    for monomial, factor in dim.terms.items():
+        for atom in monomial:
+            factor *= _evaluate_atom(atom, point)
+        total += factor
+    return total
+
+
+def _evaluate_atom(atom: Atom, point: Point) -> int:
+    if not isinstance(atom, Symbol):
+        return reduce(_FUNCTIONS[atom.kind], [_evaluate(arg, point) for arg in atom.args])
+    return point[atom] if atom in point or atom.value is None else _evaluate(atom.value, point)
+
+
+def _leaves(dim: Dim) -> Iterator[Symbol]:
+    for symbol in dims.symbols_of(dim):
+        yield from [symbol] if symbol.origin == "input" or symbol.value is None else _leaves(symbol.value)
+
+
+class Sizing:
+    """`follows` maps a dimension to the expression that it equals, or that it is meant to equal."""
+
+    def __init__(self, model: Model, solver: Solver) -> None:
+        self.inputs = model.input_dims
+        self.symbols = list(dict.fromkeys(s for shape in self.inputs.values() for d in shape for s in _leaves(d)))
+        self.conditions: list[Condition] = []
+        for (expression, equal), origin in solver.demands.items():
+            symbols = tuple(dict.fromkeys(_leaves(expression)))
+            if symbols and all(symbol in self.symbols for symbol in symbols):
+                self.conditions.append(Condition(expression, equal, origin, symbols))
+        self.follows: dict[Symbol, Dim] = {s: dims.resolve(s.value) for s in self.symbols if s.value is not None}
+        for condition in self.conditions:
+            self._tie_to_sum(condition)
+        for pair in solver.ties:
+            a, b = sorted(map(dims.resolve, pair), key=lambda dim: -dim.order if isinstance(dim, Expr) else 0)
+            self._tie(dims.as_symbol(a), b)
+            self._tie(dims.as_symbol(b), a)
+
+    def shapes(self, point: Point) -> Shapes:
+        return {name: [_evaluate(dim, point) for dim in shape] for name, shape in self.inputs.items()}
+
+    def point_of(self, shapes: Shapes) -> Point:
+        pairs = (pair for name, shape in self.inputs.items() for pair in zip(shape, shapes.get(name, ()), strict=False))
+        return {symbol: size for dim, size in pairs if (symbol := dims.as_symbol(dim))}
+
+    def broken(self, point: Point) -> list[Condition]:
+        return [condition for condition in self.conditions if not condition.holds(point)]
+
+    def nearest(self, wish: Point, given: Collection[Symbol], limits: Limits) -> Point | None:
+        """Move the sizes that were not given, as little as possible, until the model can run."""
+        point = self._complete(wish, given)
+        for _ in range(4 * len(self.symbols) + 1):
+            broken = self.broken(point)
+            if not broken:
+                within = all(low <= point[s] <= high for s, (low, high) in limits.items())
+                return point if within and all(0 <= size <= LARGEST for size in point.values()) else None
+            better = self._improve(point, broken, given, limits)
+            if better is None:
+                return None
+            point = better
+        return None
+
+    def _complete(self, point: Point, given: Collection[Symbol]) -> Point:
+        point = dict(point)
+        for _ in range(2):
+            for symbol, expression in self.follows.items():
+                if symbol not in given and (size := evaluate(expression, point)) is not None:
+                    point[symbol] = size
+        return point
+
+    def _improve(
+        self, point: Point, broken: list[Condition], given: Collection[Symbol], limits: Limits
+    ) -> Point | None:
+        """Mend the first broken condition by moving one size, or several together, and break no other for it."""
+        first = broken[0]
+        movable = {
+            leaf
+            for symbol in first.symbols
+            for leaf in ([symbol] if symbol in given or symbol not in self.follows else _leaves(self.follows[symbol]))
+            if leaf not in given and leaf in point
+        }
+        order = sorted(movable, key=lambda symbol: (-point[symbol], symbol.order))
+        groups = [[symbol] for symbol in order]
+        if len(order) > 1:
+            groups.insert(0 if point[order[0]] == point[order[1]] else len(groups), order[:2])
+        fallback = None
+        for group in groups:
+            for size in self._candidates(group[0], point[group[0]], first, limits):
+                trial = self._complete(point | dict.fromkeys(group, size), given)
+                if first.holds(trial):
+                    still = self.broken(trial)
+                    if not any(symbol in condition.symbols for condition in still for symbol in group):
+                        return trial
+                    if fallback is None and len(still) < len(broken):
+                        fallback = trial
+        return fallback
+
+    def _candidates(self, symbol: Symbol, start: int, condition: Condition, limits: Limits) -> Iterator[int]:
+        low, high = limits.get(symbol, (1, LARGEST))
+        low, high = int(max(low, symbol.low)), int(min(high, symbol.high))
+        start = min(max(start, low), high)
+        near = (start + sign * step for step in range(_REACH) for sign in (1, -1))
+        stated = [abs(condition.expression.terms.get((), 0))]
+        far = [*stated, *(start << shift for shift in range(1, 16)), *(start >> shift for shift in range(1, 16))]
+        return (size for size in itertools.chain(near, far) if low <= size <= high)
+
+    def _tie_to_sum(self, condition: Condition) -> None:
+        """`mask >= past + new` is meant to hold with equality."""
+        if condition.equal or len(condition.symbols) < 2 or condition.expression.terms.get((), 0):
+            return
+        for symbol in condition.symbols:
+            split = dims.linear_in(condition.expression, symbol)
+            if split and split[0] == 1 and dims.at_least(0, split[1]):
+                self._tie(symbol, dims.resolve(-split[1]))
+
+    def _tie(self, symbol: Symbol | None, expression: Dim) -> None:
+        if symbol is None or symbol not in self.symbols or symbol in self.follows:
+            return
+        if all(
+            leaf in self.symbols and leaf is not symbol and leaf not in self.follows for leaf in _leaves(expression)
+        ):
+            self.follows[symbol] = expression

@@ -1,0 +1,144 @@
+"""Element-wise functions, reductions and matrix algebra."""
+
+import math
+import string
+from functools import reduce
+
+from trtready.graph import Node, Value, dtypes
+from trtready.repairs.shared import doubling, known, single, size
+from trtready.repairs.shared.matrices import eliminate
+from trtready.repairs.shared.windows import taps
+from trtready.rewrite.ops import Ops
+from trtready.rewrite.rule import Decline, Phase, rule
+from trtready.shapes.operators.linear import einsum_labels
+from trtready.target import layers, types
+
+_NEAR_ZERO = 0.25
+
+
+@rule("Log1p Expm1", kind="rounding")
+def near_zero_function(node: Node, op: Ops) -> Value:
+    """TensorRT lacks Log1p and Expm1. Near zero, where the plain formula loses every digit, a series is used."""
+    return op.cast((_log1p if node.op == "Log1p" else _expm1)(op, single(op, node[0])), node[0].dtype)
+
+
+def _log1p(op: Ops, x: Value) -> Value:
+    ratio = op.Div(x, op.Add(op.Mul(x, 0.5), 1))  # log(1 + x) is 2 atanh(ratio / 2).
+    near = op.Mul(ratio, _polynomial(op, op.Mul(ratio, ratio), [4.0**-k / (2 * k + 1) for k in range(5)]))
+    return op.Where(op.Less(op.Abs(x), _NEAR_ZERO), near, op.Log(op.Add(x, 1)))
+
+
+def _expm1(op: Ops, x: Value) -> Value:
+    near = op.Mul(x, _polynomial(op, x, [1 / math.factorial(k + 1) for k in range(7)]))
+    return op.Where(op.Less(op.Abs(x), _NEAR_ZERO), near, op.Sub(op.Exp(x), 1))
+
+
+def _polynomial(op: Ops, x: Value, coefficients: list[float]) -> Value:
+    highest = op.constant(coefficients[-1], x.dtype)
+    return reduce(lambda total, coefficient: op.Add(op.Mul(total, x), coefficient), coefficients[-2::-1], highest)
+
+
+@rule(layers.unguarded_exponential, layers.unshifted_exponential, kind="rounding")
+def unguarded_exponential(node: Node, op: Ops) -> Value:
+    """TensorRT may take LogSoftmax or ReduceLogSumExp from exponentials that overflow or vanish.
+
+    The largest element is subtracted first, and the sum is kept in float32. For LogSoftmax that element's own term
+    stays out of the sum, so that a result near zero, such as a small loss, keeps its digits.
+    """
+    x = single(op, node[0]) if node[0].dtype in dtypes.FLOATS else op.cast(node[0], dtypes.FLOAT)
+    axes = op.constant([node.attrs.get("axis", -1)]) if node.op == "LogSoftmax" else node.optional(1)
+    if node.attrs.get("noop_with_empty_axes") and (axes is None or axes.sizes == (0,)):
+        return node[0]
+    top = op.ReduceMax(x, axes)
+    if node.op == "LogSoftmax":
+        shifted = op.Sub(x, top)
+        terms = op.Exp(shifted)
+        ones = op.Floor(terms)
+        rest = op.Add(op.Sub(op.ReduceSum(ones, axes), 1), op.ReduceSum(op.Sub(terms, ones), axes))
+        return op.cast(op.Sub(shifted, _log1p(op, rest)), node[0].dtype)
+    top = op.Where(op.IsInf(top), 0, top)
+    total = op.Add(op.Log(op.ReduceSum(op.Exp(op.Sub(x, top)), axes)), top)
+    if not node.attrs.get("keepdims", 1) and x.rank:
+        total = op.Squeeze(total, range(x.rank) if axes is None or axes.sizes == (0,) else axes)
+    return op.cast(total, node[0].dtype)
+
+
+@rule(layers.reduction_over_nothing, kind="rounding")
+def reduction_over_nothing(node: Node, op: Ops) -> Value:
+    """A norm or log-sum over no axes, which TensorRT would skip, becomes the absolute value, square or logarithm."""
+    x = node[0]
+    return op.Mul(x, x) if node.op == "ReduceSumSquare" else op.Log(x) if node.op == "ReduceLogSum" else op.Abs(x)
+
+
+@rule(layers.float_modulo, kind="rounding")
+def float_modulo(node: Node, op: Ops) -> Value:
+    """A Mod of floats should take the divisor's sign. TensorRT's takes the dividend's, so the divisor is added."""
+    a, b = single(op, node[0]), single(op, node[1])
+    rest = op.Where(op.And(op.IsInf(b), op.Not(op.IsInf(a))), a, op.Mod(a, b, fmod=1))
+    opposed = op.Less(op.Mul(op.Sign(rest), op.Sign(b)), 0)
+    return op.cast(op.Where(opposed, op.Add(rest, b), rest), node[0].dtype)
+
+
+@rule(layers.crossed_bounds, kind="exact")
+def crossed_bounds(node: Node, op: Ops) -> Value:
+    """A Clip has `min` above `max`, where TensorRT gives the wrong one. It becomes Max and then Min."""
+    return op.Min(op.Max(node[0], node[1]), node[2])
+
+
+@rule(layers.vector_times_batch, kind="exact")
+def vector_times_batch(node: Node, op: Ops) -> Value:
+    """A vector is multiplied by a batch of matrices, which TensorRT refuses. It becomes a matrix of one row."""
+    return op.Squeeze(op.MatMul(op.Unsqueeze(node[0], [0]), node[1]), [-2])
+
+
+@rule(layers.einsum_labels, kind="exact", general=True)
+def unusual_einsum_labels(node: Node, op: Ops) -> list[Value] | None:
+    """An Einsum has capitals or uneven ellipses, which TensorRT refuses. Every axis gets a lower-case label."""
+    operands, result = einsum_labels(node.attrs["equation"], [value.rank for value in node])
+    used = dict.fromkeys(label for labels in operands for label in labels)
+    if len(used) > len(string.ascii_lowercase):
+        raise Decline("it has more than 26 labels")
+    letters = str.maketrans(dict(zip(used, string.ascii_lowercase, strict=False)))
+    equation = f"{','.join(map(''.join, operands))}->{''.join(result)}".translate(letters)
+    return None if equation == node.attrs["equation"] else op.redo(node, equation=equation)
+
+
+@rule(types.operand_type, kind="exact", phase=Phase.TYPES)
+def integer_einsum(node: Node, op: Ops) -> Value | None:
+    """TensorRT has no Einsum of integers. The operands are lined up, multiplied and summed."""
+    if node.op != "Einsum":
+        return None
+    operands, result = einsum_labels(node.attrs["equation"], [value.rank for value in node])
+    if any(len(set(labels)) < len(labels) for labels in operands):
+        raise Decline("it takes a diagonal of integers")
+    order = list(dict.fromkeys([*result, *(label for labels in operands for label in labels)]))
+    factors = []
+    for value, labels in zip(node, operands, strict=True):
+        lined = (
+            op.Transpose(value, perm=[labels.index(label) for label in order if label in labels]) if labels else value
+        )
+        missing = [axis for axis, label in enumerate(order) if label not in labels]
+        factors.append(op.Unsqueeze(lined, missing) if missing else lined)
+    product = reduce(op.Mul, factors)
+    return op.ReduceSum(product, range(len(result), len(order)), keepdims=0) if len(order) > len(result) else product
+
+
+@rule("CumProd", kind="rounding")
+def running_product(node: Node, op: Ops) -> Value:
+    """TensorRT lacks CumProd. Each element is multiplied by the partial product 1, 2, 4... places before it."""
+    x = single(op, node[0])
+    axis, direction = known(op, node[1], "axis").item() % x.rank, 1 if node.attrs.get("reverse") else -1
+    length = size(op, x, axis)
+
+    def earlier(values: Value, offset: Value) -> Value:
+        return taps(op, values, axis, op.Add(op.arange(length), op.Mul(offset, direction)), 1)
+
+    start = earlier(x, op.constant(1)) if node.attrs.get("exclusive") else x
+    (result,) = doubling(op, length, [start], lambda offset, now: [op.Mul(now, earlier(now, offset))])
+    return op.cast(result, node[0].dtype)
+
+
+@rule("Det", kind="rounding")
+def determinant(node: Node, op: Ops) -> Value:
+    """TensorRT lacks Det. Matrices of up to 32 rows are reduced by Gaussian elimination with partial pivoting."""
+    return op.cast(eliminate(op, single(op, node[0]))[0], node[0].dtype)

@@ -1,0 +1,197 @@
+"""Attention operators that TensorRT lacks, as the products and Softmax that TensorRT recognises and fuses."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from trtready.graph import Node, Value, dtypes
+from trtready.repairs.shared import fixed, operands, part, plus, size, trailing
+from trtready.repairs.shared.foreign import microsoft
+from trtready.repairs.shared.quantised import centred, note_emulation
+from trtready.rewrite.ops import Ops
+from trtready.rewrite.rule import Decline, Phase, rule
+
+_MASK_FILTER = -10000.0
+_SWAP = (0, 2, 1, 3)
+
+
+def _refuse(node: Node, attributes: str = "", inputs: Sequence[int] = ()) -> None:
+    for name in attributes.split():
+        if node.attrs.get(name, 0) not in (0, -1, "NONE"):
+            raise Decline(f"its attribute {name!r} has no standard equal here")
+    for index in inputs:
+        if node.optional(index) is not None:
+            raise Decline(f"its input {index} has no standard equal here")
+
+
+def _heads(op: Ops, x: Value, count: int) -> Value:
+    """From [batch, tokens, width] to [batch, heads, tokens, width of a head]."""
+    width = x.dims[2]
+    return op.Transpose(op.Reshape(x, [0, 0, count, width // count if isinstance(width, int) else -1]), perm=_SWAP)
+
+
+def _scores(node: Node, op: Ops, q: Value, k: Value) -> Value:
+    scale = node.attrs.get("scale") or 1 / math.sqrt(fixed(q, 3, "head size"))
+    return op.MatMul(op.Mul(q, scale), op.Transpose(k, perm=[0, 1, 3, 2]))
+
+
+def _only(op: Ops, allowed: Value, scores: Value) -> Value:
+    return op.Where(allowed, scores, np.finfo("e" if scores.dtype == dtypes.FLOAT16 else "f").min / 2)
+
+
+def _merged(op: Ops, weights: Value, v: Value) -> Value:
+    heads = op.Transpose(op.MatMul(weights, v), perm=_SWAP)
+    width = heads.dims[2] * heads.dims[3]
+    return op.Reshape(heads, [0, 0, width if isinstance(width, int) else -1])
+
+
+def _attend(node: Node, op: Ops, q: Value, k: Value, v: Value, mask: Value | None, bias: Value | None) -> Value:
+    scores, total = plus(op, _scores(node, op, q, k), bias), size(op, k, 2)
+    keys = op.arange(total)
+    if mask is not None:
+        filtered = op.constant(node.attrs.get("mask_filter_value", _MASK_FILTER), scores.dtype)
+        scores = op.Add(scores, op.Where(_unmasked(op, mask, keys, q), 0, filtered))
+    if node.attrs.get("unidirectional"):
+        queries = op.Range(op.Sub(total, size(op, q, 2)), total, 1)
+        scores = _only(op, op.LessOrEqual(keys, trailing(op, queries, 1)), scores)
+    return _merged(op, op.Softmax(scores, axis=3), v)
+
+
+def _unmasked(op: Ops, mask: Value, keys: Value, q: Value) -> Value:
+    """A mask holds a flag for each key, or for each row of the batch an end, or ends and then starts."""
+    if mask.rank == 4:
+        raise Decline("its mask has four axes")
+    if mask.rank > 1:
+        return op.Unsqueeze(op.Greater(mask, 0), range(1, 5 - mask.rank))
+    spare = mask.dims[0] - q.dims[0] * 3
+    if spare == 2:
+        raise Decline("its mask holds running totals")
+    bounds = trailing(op, op.Reshape(op.cast(mask, dtypes.INT64), [-1, size(op, q, 0)]), 3)
+    before_end = op.Less(keys, op.Gather(bounds, 0))
+    if bounds.dims[0] == 1 or mask.dims[0] == q.dims[0]:
+        return before_end
+    start = op.ReduceSum(part(op, bounds, 0, 1, 2), [0], keepdims=0)
+    return op.And(before_end, op.GreaterOrEqual(keys, start))
+
+
+@rule(microsoft("Attention QAttention"), kind="rounding", phase=Phase.MEND)
+def fused_attention(node: Node, op: Ops) -> list[Value]:
+    """ONNX Runtime's Attention and QAttention become a projection, two products and a Softmax."""
+    _refuse(node, "do_rotary past_present_share_buffer")
+    if node.op.endswith("QAttention"):
+        note_emulation(op)
+        (*_, mask, input_zero, weight_zero, past), bias = operands(node, 9), None
+        sums = op.MatMul(centred(op, node[0], input_zero), centred(op, node[1], weight_zero))
+        projected = op.Mul(op.cast(sums, node[3].dtype), op.Mul(node[3], node[4]))
+    else:
+        *_, mask, past, bias = operands(node, 6)
+        projected = op.MatMul(node[0], node[1])
+    widths = node.attrs.get("qkv_hidden_sizes") or [fixed(node[1], 1, "hidden size") // 3] * 3
+    parts = op.multi("Split", 3, plus(op, projected, node.optional(2)), widths, axis=2)
+    q, k, v = (_heads(op, value, node.attrs["num_heads"]) for value in parts)
+    if past is not None:
+        k, v = (op.Concat(op.Gather(past, index), new, axis=2) for index, new in enumerate((k, v)))
+    present = [op.Concat(op.Unsqueeze(k, [0]), op.Unsqueeze(v, [0]), axis=0)] if node.uses_output(1) else []
+    return [_attend(node, op, q, k, v, mask, bias), *present]
+
+
+@rule(microsoft("MultiHeadAttention"), kind="rounding", phase=Phase.MEND)
+def multi_head_attention(node: Node, op: Ops) -> list[Value]:
+    """ONNX Runtime's MultiHeadAttention becomes two products and a Softmax, with its masks and its cache."""
+    _refuse(node, inputs=(8, 9))
+    query, (_, key, value, biases, mask, bias, past_key, past_value) = node[0], operands(node, 8)
+    given = [query, *(x for x in (key, value) if x is not None)]
+    if given[-1].rank == 5:
+        packed = given.pop()
+        given += [op.Reshape(op.Gather(packed, index, axis=3), [0, 0, -1]) for index in range(3 - len(given))]
+    if biases is not None:
+        width = fixed(given[0], 2, "hidden size")
+        shifts = part(op, biases, 0, 0, width), part(op, biases, 0, width, 2 * width), part(op, biases, 0, 2 * width)
+        given = [x if x.rank == 4 else op.Add(x, shift) for x, shift in zip(given, shifts, strict=True)]
+    q, k, v = (x if x.rank == 4 else _heads(op, x, node.attrs["num_heads"]) for x in given)
+    if past_key is not None:
+        k, v = op.Concat(past_key, k, axis=2), op.Concat(past_value, v, axis=2)
+    return [_attend(node, op, q, k, v, mask, bias), k, v]
+
+
+@rule(microsoft("GroupQueryAttention"), kind="rounding", phase=Phase.MEND)
+def group_query_attention(node: Node, op: Ops) -> list[Value]:
+    """ONNX Runtime's GroupQueryAttention becomes a cache update, a rotary embedding, two products and a Softmax."""
+    _refuse(node, "k_quant_type v_quant_type sliding_window_cache smooth_softmax", range(11, 17))
+    attrs, (_, key, value, past_key, past_value, _, _, cosines, sines, given, bias) = node.attrs, operands(node, 11)
+    heads, shared = attrs["num_heads"], attrs["kv_num_heads"]
+    if key is None or value is None:
+        q, k, v = op.multi("Split", 3, _heads(op, node[0], heads + 2 * shared), [heads, shared, shared], axis=1)
+    else:
+        q, k, v = _heads(op, node[0], heads), _heads(op, key, shared), _heads(op, value, shared)
+    count, total = size(op, q, 2), op.cast(op.scalar(node[6]), dtypes.INT64)
+    ends = op.Add(op.Reshape(op.cast(node[5], dtypes.INT64), [-1, 1]), 1)
+    starts = op.Max(op.Sub(ends, count), 0)
+    places = op.Add(starts, op.arange(count))
+    if attrs.get("do_rotary") and cosines and sines:
+        positions = given or op.Where(op.Less(places, ends), places, 1)
+        q, k = (_rotated(op, x, cosines, sines, positions, attrs.get("rotary_interleaved")) for x in (q, k))
+    if past_key and past_value:
+        k, v = (_cached(op, *pair, starts, places, total) for pair in ((past_key, k), (past_value, v)))
+    keys, queries = op.arange(size(op, k, 2)), op.Unsqueeze(places, [1, 3])
+    allowed = op.Less(keys, trailing(op, ends, 2))
+    if attrs.get("causal", 1):
+        allowed = op.And(allowed, op.LessOrEqual(keys, queries))
+    if attrs.get("local_window_size", -1) >= 0:
+        allowed = op.And(allowed, op.Greater(keys, op.Sub(queries, attrs["local_window_size"])))
+    each = [head * shared // heads for head in range(heads)]
+    scores = _scores(node, op, q, op.Gather(k, each, axis=1))
+    if cap := attrs.get("softcap"):
+        scores = op.Mul(op.Tanh(op.Div(scores, cap)), cap)
+    if bias is not None:
+        scores = op.Add(scores, op.Pad(bias, [0, op.Sub(size(op, k, 2), size(op, bias, 3))], None, [3]))
+    return [_merged(op, op.Softmax(_only(op, allowed, scores), axis=3), op.Gather(v, each, axis=1)), k, v]
+
+
+def _cached(op: Ops, past: Value, new: Value, starts: Value, places: Value, total: Value) -> Value:
+    """The past up to each row's start, the new entries, and zeros. A cache that has room does not grow."""
+    length = size(op, past, 2)
+    kept = op.Where(op.Less(trailing(op, op.arange(length), 1), trailing(op, starts, 2)), past, 0)
+    grown = op.Pad(kept, [0, op.Max(op.Sub(total, length), 0)], None, [2])
+    return op.ScatterElements(grown, op.Expand(op.Unsqueeze(places, [1, 3]), op.Shape(new)), new, axis=2)
+
+
+def _rotated(op: Ops, x: Value, cosines: Value, sines: Value, positions: Value, interleaved: int | None) -> Value:
+    width = 2 * fixed(cosines, 1, "rotary width")
+    partial = None if width == x.dims[3] else width
+    return op.RotaryEmbedding(x, cosines, sines, positions, interleaved=interleaved, rotary_embedding_dim=partial)
+
+
+@rule(microsoft("RotaryEmbedding"), kind="rounding", phase=Phase.MEND)
+def fused_rotary_embedding(node: Node, op: Ops) -> Value:
+    """ONNX Runtime's RotaryEmbedding becomes the standard one."""
+    _refuse(node, "is_packed_batching")
+    x, positions, cosines, sines = node
+    count = node.attrs.get("num_heads")
+    heads = (
+        x
+        if x.rank == 4
+        else _heads(op, x, count or fixed(x, 2, "hidden size") // (2 * fixed(cosines, 1, "rotary width")))
+    )
+    if positions.rank < 2:
+        positions = op.Add(positions, op.arange(size(op, heads, 2)))
+    positions = op.Expand(positions, [size(op, heads, 0), size(op, heads, 2)])
+    result = _rotated(op, heads, cosines, sines, positions, node.attrs.get("interleaved"))
+    return result if x.rank == 4 else op.Reshape(op.Transpose(result, perm=_SWAP), op.Shape(x))
+
+
+@rule("ai.onnx.preview::FlexAttention", kind="rounding", phase=Phase.MEND)
+def flex_attention(node: Node, op: Ops) -> Value:
+    """TensorRT lacks FlexAttention, which becomes two products and a Softmax, with its modifiers inlined."""
+    q, k, v = node
+    heads, shared = fixed(q, 1, "number of heads"), fixed(k, 1, "number of heads")
+    k, v = (op.Gather(x, [head * shared // heads for head in range(heads)], axis=1) for x in (k, v))
+
+    def modified(x: Value, name: str) -> Value:
+        return op.inline(node.attrs[name], [x])[0] if name in node.attrs else x
+
+    precision = node.attrs.get("softmax_precision", dtypes.DOUBLE if q.dtype == dtypes.DOUBLE else dtypes.FLOAT)
+    scores = modified(op.cast(_scores(node, op, q, k), precision), "score_mod")
+    weights = modified(op.Softmax(scores, axis=3), "prob_mod")
+    return op.cast(op.MatMul(weights, op.cast(v, precision)), q.dtype)

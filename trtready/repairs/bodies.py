@@ -1,0 +1,51 @@
+"""Operators that ONNX defines in terms of others, and operands that must be constants."""
+
+from trtready.graph import Node, Value, schemas
+from trtready.rewrite.ops import Ops
+from trtready.rewrite.rule import Decline, Phase, rule
+from trtready.target import layers, operators
+from trtready.target.parse_check import misread_by_parser
+
+
+@rule(
+    operators.no_importer,
+    operators.no_kernel,
+    operators.recent_importer,
+    layers.unfused_attention,
+    layers.ignored_attribute,
+    misread_by_parser,
+    kind="rounding",
+    last=True,
+)
+def refused_function(node: Node, op: Ops) -> list[Value] | None:
+    """TensorRT lacks or misreads an operator that ONNX defines in terms of others, so the definition replaces it.
+
+    That covers the losses, AffineGrid, and Attention outside the limits of TensorRT's fused kernel, among others.
+    """
+    return op.function_body(node)
+
+
+@rule("Gemm", kind="rounding", phase=Phase.MEND, last=True)
+def batched_gemm(node: Node, op: Ops) -> list[Value] | None:
+    """A Gemm multiplies a vector or a batch, which only the newest opset allows. It becomes a MatMul."""
+    return op.function_body(node, schemas.LATEST) if node[0].rank != 2 else None
+
+
+@rule(operators.computed_operand, kind="exact")
+def computed_operand(node: Node, op: Ops) -> list[Value] | None:
+    """An operand that TensorRT must know when it builds is computed in the graph. It is worked out in advance."""
+    known = {
+        value: op.constant([]) if value.sizes == (0,) else op.force(value)
+        for value in operators.computed_operands(node)
+    }
+    for value, constant in known.items():
+        if constant.tensor is None:
+            raise Decline(f"{value.name or 'the operand'!r} depends on the model's inputs")
+    return op.redo(node, [value and known.get(value, value) for value in node.inputs])
+
+
+@rule("DequantizePacked MelWeightMatrix", kind="exact")
+def packed_constant(node: Node, op: Ops) -> Value | None:
+    """An operator that TensorRT lacks makes a large constant, such as GGUF weights. The result is stored."""
+    stored = op.force(node.output)
+    return stored if stored.tensor else None

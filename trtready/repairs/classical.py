@@ -1,0 +1,165 @@
+"""The classical machine-learning operators that scikit-learn's converter writes, none of which TensorRT has."""
+
+import numpy as np
+
+from trtready.graph import Model, Node, Value, dtypes, schemas
+from trtready.repairs.shared import fixed, part, size
+from trtready.repairs.shared.scores import classical, features, labels, table, transformed
+from trtready.rewrite.ops import Ops
+from trtready.rewrite.rule import Decline, Phase, model_rule, rule
+
+_PREPARING = "ArrayFeatureExtractor Binarizer FeatureVectorizer Imputer Normalizer OneHotEncoder Scaler"
+
+
+@model_rule(kind="interpretation", phase=Phase.MEND)
+def map_output(model: Model, op: Ops) -> None:
+    """An output is a ZipMap, a list of dictionaries, which an engine cannot give. It becomes the table of scores."""
+    for index, value in enumerate(model.graph.outputs):
+        if node := value.made_by(classical("ZipMap")):
+            model.graph.exit.set_input(index, node[0])
+            op.record(node)
+            op.note(f"The output {model.output_names[index]!r} is now a tensor, with one column for each class.")
+
+
+@rule(classical(_PREPARING), kind="rounding", phase=Phase.MEND)
+def feature_preparation(node: Node, op: Ops) -> Value | None:
+    """A scaler, normaliser, imputer, binariser, one-hot encoder or choice of columns becomes standard operators."""
+    x, attrs = node[0], node.attrs
+    if x.dtype == dtypes.STRING:
+        return None
+    match schemas.split(node.op)[1]:
+        case "ArrayFeatureExtractor":
+            return op.Gather(features(op, x, x.dtype), op.Reshape(node[1], [-1]), axis=-1)
+        case "Binarizer":
+            return op.cast(op.Greater(x, attrs.get("threshold", 0.0)), x.dtype)
+        case "FeatureVectorizer":
+            parts = zip((op.Flatten(features(op, value)) for value in node), attrs["inputdimensions"], strict=True)
+            return op.Concat(*(op.Pad(v, [0, 0, 0, op.Sub(width, size(op, v, 1))]) for v, width in parts), axis=1)
+        case "Imputer":
+            kind = "float" if x.dtype in dtypes.FLOATS else "int64"
+            missing = attrs.get(f"replaced_value_{kind}", 0)
+            return op.Where(
+                op.IsNaN(x) if np.isnan(missing) else op.Equal(x, missing), attrs[f"imputed_value_{kind}s"], x
+            )
+        case "Normalizer":
+            x = op.cast(x, dtypes.FLOAT)
+            (norm,) = op.multi(f"Reduce{attrs.get('norm', 'MAX').capitalize()}", 1, x, [-1])
+            return op.Div(x, op.Where(op.Equal(norm, 0), 1, norm))
+        case "OneHotEncoder":
+            return op.cast(op.Equal(op.Unsqueeze(op.cast(x, dtypes.INT64), [-1]), attrs["cats_int64s"]), dtypes.FLOAT)
+    x = x if x.dtype == dtypes.DOUBLE else op.cast(x, dtypes.FLOAT)
+    return op.cast(op.Mul(op.Sub(x, attrs.get("offset", 0.0)), attrs.get("scale", 1.0)), dtypes.FLOAT)
+
+
+@rule(classical("LabelEncoder"), kind="exact", phase=Phase.MEND)
+def numeric_labels(node: Node, op: Ops) -> Value | None:
+    """A LabelEncoder maps numbers to numbers. It becomes a binary search in its sorted keys."""
+    x = node[0]
+    keys, values = (
+        table(node, *(f"{side}_{kind}" for kind in ("int64s", "floats", "tensor"))) for side in ("keys", "values")
+    )
+    if not keys.size or not values.size or {keys.dtype.kind, values.dtype.kind} - set("if"):
+        return None
+    dtype = (
+        dtypes.from_numpy(values.dtype)
+        if "values_tensor" in node.attrs
+        else {"i": dtypes.INT64, "f": dtypes.FLOAT}[values.dtype.kind]
+    )
+    default = table(
+        node,
+        "default_tensor",
+        "default_int64" if values.dtype.kind == "i" else "default_float",
+        default=-1 if values.dtype.kind == "i" else 0.0,
+    )
+    order = np.argsort(keys, kind="stable")
+    place, found = _search(op, x, op.constant(keys[order], x.dtype))
+    result = op.Where(
+        found, op.Gather(op.constant(values[order], dtype), place), op.constant(default.reshape(()), dtype)
+    )
+    return op.Where(op.IsNaN(x), values[order[-1]].item(), result) if np.isnan(keys[order[-1]]) else result
+
+
+def _search(op: Ops, x: Value, keys: Value) -> tuple[Value, Value]:
+    """The place of each element among sorted keys, and whether it is there."""
+    count, place = fixed(keys, 0, "number of keys"), op.full(op.Shape(x), 0, dtypes.INT64)
+    for bit in reversed(range((count - 1).bit_length())):
+        further = op.Min(op.Add(place, 1 << bit), count - 1)
+        place = op.Where(op.LessOrEqual(op.Gather(keys, further), x), further, place)
+    return place, op.Equal(op.Gather(keys, place), x)
+
+
+@rule(classical("LinearClassifier LinearRegressor"), kind="rounding", phase=Phase.MEND)
+def linear_model(node: Node, op: Ops) -> Value | list[Value]:
+    """A linear classifier or regressor becomes a Gemm, with its transform and its choice of label."""
+    x, intercepts = features(op, node[0]), table(node, "intercepts", default=[0.0])
+    classifies, transform = node.op.endswith("Classifier"), node.attrs.get("post_transform", "NONE")
+    weights = table(node, "coefficients").reshape(len(intercepts) if classifies else node.attrs.get("targets", 1), -1)
+    scores = op.Gemm(x, op.constant(weights, dtypes.FLOAT), op.constant(intercepts, dtypes.FLOAT), transB=1)
+    if not classifies:
+        return transformed(op, scores, transform)
+    if len(weights) == 1:
+        raise Decline("it has one row of coefficients for two classes, which runtimes read differently")
+    return [op.Gather(labels(node, op), op.ArgMax(scores, axis=1, keepdims=0)), transformed(op, scores, transform)]
+
+
+@rule(classical("SVMRegressor"), kind="rounding", phase=Phase.MEND)
+def support_vector_regressor(node: Node, op: Ops) -> Value:
+    """A support vector regressor, or one-class detector, becomes its kernel and a weighted sum."""
+    x, attrs = features(op, node[0]), node.attrs
+    if attrs.get("n_supports"):
+        vectors = table(node, "support_vectors").reshape(attrs["n_supports"], -1).astype(np.float32)
+        gamma, shift, degree = attrs.get("kernel_params") or (0.0, 0.0, 0.0)
+        match attrs.get("kernel_type", "LINEAR"):
+            case "RBF":
+                x = op.Exp(op.Mul(op.ReduceSumSquare(op.Sub(op.Unsqueeze(x, [1]), vectors), [2], keepdims=0), -gamma))
+            case "POLY":
+                x = op.Pow(op.Add(op.Mul(op.MatMul(x, vectors.T), gamma), shift), degree)
+            case "SIGMOID":
+                x = op.Tanh(op.Add(op.Mul(op.MatMul(x, vectors.T), gamma), shift))
+            case _:
+                x = op.MatMul(x, vectors.T)
+    scores = op.Add(op.MatMul(x, op.constant(table(node, "coefficients")[:, None], dtypes.FLOAT)), attrs["rho"][0])
+    return op.Where(op.Greater(scores, 0), 1.0, -1.0) if attrs.get("one_class") else scores
+
+
+@rule("TfIdfVectorizer", kind="rounding")
+def n_gram_counts(node: Node, op: Ops) -> Value | None:
+    """TensorRT lacks TfIdfVectorizer. N-grams of token ids are looked up token by token, and their hits counted."""
+    attrs = node.attrs
+    if "pool_int64s" not in attrs:
+        return None
+    x, pool, columns = features(op, node[0], dtypes.INT64), table(node, "pool_int64s"), table(node, "ngram_indexes")
+    width, length, done, hits = int(columns.max()) + 1, size(op, x, 1), 0, []
+    for n, grams in enumerate(np.split(pool, attrs["ngram_counts"][1:]), 1):
+        own, done = columns[done : done + len(grams) // n], done + len(grams) // n
+        if len(grams) and attrs["min_gram_length"] <= n <= attrs["max_gram_length"]:
+            for gap in range(1, attrs["max_skip_count"] + 2 if n > 1 else 2):
+                count = op.Max(op.Sub(length, (n - 1) * gap), 0)
+                tokens = [part(op, x, 1, step * gap, op.Add(count, step * gap)) for step in range(n)]
+                hits.append(_column_of(op, tokens, grams.reshape(-1, n), own, width))
+    zeros = op.full([size(op, x, 0), width + 1], 0, dtypes.FLOAT)
+    if hits:
+        found = op.Concat(*hits, axis=1)
+        zeros = op.ScatterElements(zeros, found, op.full(op.Shape(found), 1, dtypes.FLOAT), axis=1, reduction="add")
+    counts = part(op, zeros, 1, 0, width)
+    if attrs["mode"] == "IDF":
+        counts = op.Min(counts, 1)
+    if attrs["mode"] != "TF" and "weights" in attrs:
+        counts = op.Mul(counts, attrs["weights"])
+    return op.Squeeze(counts, [0]) if node[0].rank == 1 else counts
+
+
+def _column_of(op: Ops, tokens: list[Value], grams: np.ndarray, columns: np.ndarray, missing: int) -> Value:
+    """Walk a tree of prefixes: a state and the next token's place in the vocabulary give the next state."""
+    vocabulary = np.unique(grams)
+    states, state, alive = np.zeros(len(grams), np.int64), op.constant(0), op.constant(True)
+    for step, token in enumerate(tokens):
+        place, listed = _search(op, token, op.constant(vocabulary))
+        keys, states = np.unique(
+            states * len(vocabulary) + np.searchsorted(vocabulary, grams[:, step]), return_inverse=True
+        )
+        state, follows = _search(op, op.Add(op.Mul(state, len(vocabulary)), place), op.constant(keys))
+        alive = op.And(alive, op.And(listed, follows))
+    by_state = np.zeros(states.max() + 1, np.int64)
+    by_state[states] = columns
+    return op.Where(alive, op.Gather(by_state, state), missing)

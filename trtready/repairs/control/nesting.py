@@ -1,0 +1,108 @@
+"""Control flow inside or after other control flow, in the forms that TensorRT for RTX fails on."""
+
+from collections.abc import Iterable
+
+from trtready.graph import Graph, Node, Value, dims, dtypes
+from trtready.graph.copy import copy_graph, copy_node
+from trtready.graph.dims import Dim
+from trtready.graph.flow import branches, read_by, scan_outputs
+from trtready.repairs.control.looping import is_true
+from trtready.repairs.shared.measuring import Ruler
+from trtready.repairs.shared.safety import cannot_fail
+from trtready.rewrite.ops import Ops
+from trtready.rewrite.rule import Decline, Phase, rule
+from trtready.target import control
+from trtready.target.limit import names
+
+_COSTLY = names("Conv ConvTranspose Gemm MatMul")
+
+
+@rule(control.loop_reads_loop, kind="exact", phase=Phase.TYPES)
+def loop_reads_loop(node: Node, op: Ops) -> list[Value]:
+    """A Loop's body reads the result of a Loop or If, which TensorRT for RTX fails on. `Max(x, x)` goes between."""
+    known = {
+        value: (op.Or if value.dtype == dtypes.BOOL else op.Max)(value, value)
+        for value in control.results_of_loops(node)
+    }
+    return op.redo(node, **{name: copy_graph(g, known) for name, g in node.attrs.items() if isinstance(g, Graph)})
+
+
+@rule(control.nested_control, kind="exact", phase=Phase.TYPES)
+def nested_control(node: Node, op: Ops) -> list[Value]:
+    """An If holds another with dynamic results, or Loops that feed each other, which TensorRT for RTX fails on.
+
+    The nest becomes a row of Ifs. Each does one stretch of the work if its conditions hold, and else gives zeros.
+    This form builds, and has not yet run on a GPU.
+    """
+    if control.branch_ranks.test(node) or any(value.container for value in node.outputs):
+        raise Decline("its branches differ in rank or kind")
+    if op.rule in node.rules and not any(inner.op == "If" for graph in branches(node) for inner in graph.nodes):
+        raise Decline("its loops stack their results, so they cannot leave the branch")
+    return _Row(op, node).choose(node, None)
+
+
+class _Row:
+    def __init__(self, op: Ops, root: Node) -> None:
+        self.op, self.ruler, self.depth = op, Ruler(op, read_by(root)), op.solver.depth
+        self.known: dict[Value, Value] = {}
+
+    def choose(self, node: Node, taken: Value | None) -> list[Value]:
+        op = self.op
+        test = op.scalar(self.known.get(node[0], node[0]))
+        then, otherwise = (
+            self._branch(graph, side if taken is None else op.And(taken, side))
+            for graph, side in zip(branches(node), (test, op.Not(test)), strict=True)
+        )
+        if all(a.dims == b.dims for a, b in zip(then, otherwise, strict=True)):
+            return [op.Where(test, a, b) for a, b in zip(then, otherwise, strict=True)]
+        return op.branch(test, lambda: then, lambda: otherwise)
+
+    def _branch(self, graph: Graph, taken: Value) -> list[Value]:
+        stretch: list[Node] = []
+        for node in graph.nodes:
+            if node.op != "If" and (node.op != "Loop" or scan_outputs(node)):
+                stretch.append(node)
+                continue
+            self._place(stretch, taken)
+            stretch = []
+            results = self.choose(node, taken) if node.op == "If" else self._loop(node, taken)
+            self.known.update(zip(node.outputs, results, strict=False))
+        self._place(stretch, taken)
+        return [self.known.get(value, value) for value in graph.outputs]
+
+    def _loop(self, node: Node, taken: Value) -> list[Value]:
+        """It makes no pass unless the branch is taken."""
+        twin = copy_node(node, dict(self.known))
+        twin.set_input(1, self.op.And(taken, is_true(self.op, twin.optional(1))))
+        return self.op.emit(twin)
+
+    def _place(self, stretch: list[Node], taken: Value) -> None:
+        op, inside = self.op, set(stretch)
+        read = [value for node in stretch for value in node]
+        cheap = all(node.op not in _COSTLY for node in stretch) and all(map(self._is_outer, (v.dims for v in read)))
+        if cheap and cannot_fail(Graph((), stretch)):
+            self._copy(stretch, self.known)
+            return
+        needed = [value for node in stretch for value in node.outputs if not inside.issuperset(value.consumers())]
+        sizes = [value for value in needed if value.items and self._is_outer(value.items)]
+        results = [value for value in needed if value not in sizes]
+
+        def work() -> list[Value]:
+            known = self._copy(stretch, dict(self.known))
+            return [known[value] for value in results]
+
+        def zeros() -> list[Value]:
+            shapes = ([dim if self._is_outer([dim]) else 1 for dim in value.dims] for value in results)
+            return [op.full(self.ruler.shape(shape), 0, v.dtype) for shape, v in zip(shapes, results, strict=True)]
+
+        self.known.update(zip(results, op.branch(taken, work, zeros) if results else (), strict=True))
+        for value in sizes:
+            self.known[value] = op.cast(op.Reshape(self.ruler.shape(value.items or ()), list(value.dims)), value.dtype)
+
+    def _copy(self, stretch: list[Node], known: dict[Value, Value]) -> dict[Value, Value]:
+        for node in stretch:
+            known.update(zip(node.outputs, self.op.emit(copy_node(node, known)), strict=True))
+        return known
+
+    def _is_outer(self, sizes: Iterable[Dim]) -> bool:
+        return all(symbol.depth <= self.depth for dim in sizes for symbol in dims.symbols_of(dims.resolve(dim)))

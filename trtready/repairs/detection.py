@@ -1,0 +1,117 @@
+"""NonMaxSuppression and RoiAlign, ONNX's and mmcv's."""
+
+from trtready.graph import Node, Value, dims, dtypes
+from trtready.graph.flow import ENDLESS
+from trtready.repairs.shared import operands, part, size
+from trtready.repairs.shared.boxes import RoiPooling, suppress
+from trtready.repairs.shared.foreign import in_domains
+from trtready.repairs.shared.selecting import running_total
+from trtready.rewrite.ops import Ops
+from trtready.rewrite.rule import Decline, Phase, rule
+from trtready.target import selection
+
+
+@rule(selection.no_suppression, kind="exact")
+def missing_suppression(node: Node, op: Ops) -> Value:
+    """TensorRT for RTX cannot build NonMaxSuppression. A Loop picks the best box and strikes out those under it.
+
+    All images and classes go at once, so there are as many passes as one class has picks, and memory is linear in
+    the boxes. Of equal scores the first box wins. This form builds, and has not yet run on a GPU.
+    """
+    _, _, most, overlap, least = operands(node, 5)
+    most = most or op.constant(0)
+    if node[1].dims[:2] == (1, 1) and (read := _rows_read(node.output)) is not None:
+        most = op.Min(most, read)
+    centred = bool(node.attrs.get("center_point_box"))
+    return suppress(op, node[0], node[1], most, overlap or op.constant(0.0), least, centred)
+
+
+def _rows_read(picks: Value) -> int | None:
+    """How many leading rows matter, where every reader keeps only the first few."""
+    counts = []
+    for reader in picks.consumers():
+        count = None
+        if reader.inputs[0] is not picks or picks in reader.inputs[1:]:
+            return None
+        if reader.op == "Slice":
+            starts, ends, axes, strides = (value and value.ints for value in operands(reader, 5)[1:])
+            plain = all(value.tensor for value in list(reader)[1:]) and strides in (None, [1])
+            if plain and starts == [0] and ends and axes in (None, [0]) and 0 <= ends[0] < ENDLESS:
+                count = ends[0]
+            elif plain and axes == [1]:
+                count = _rows_read(reader.output)
+        elif (reader.op == "Gather" and reader.attrs.get("axis") == 1) or (
+            reader.op == "Squeeze" and len(reader.inputs) > 1 and reader[1].ints == [1]
+        ):
+            count = _rows_read(reader.output)
+        if count is None:
+            return None
+        counts.append(count)
+    return max(counts, default=None)
+
+
+@rule(selection.picks_by_score, kind="exact")
+def picks_out_of_order(node: Node, op: Ops) -> Value:
+    """Classic TensorRT lists an image's picks by score, and ONNX class by class. They are put in ONNX's order."""
+    op.note("TensorRT's NonMaxSuppression looks at an image's best 5,000 candidates only, over all its classes.")
+    picks, classes = op.redo(node)[0], size(op, node[1], 1)
+    group = op.Add(op.Mul(part(op, picks, 1, 0, 1), classes), part(op, picks, 1, 1, 2))
+    member = op.cast(op.Equal(group, op.arange(op.Mul(size(op, node[1], 0), classes))), dtypes.INT32)
+    before = part(op, running_total(op, op.ReduceSum(member, [0], keepdims=0)), 0, 0, -1)
+    slots = op.ReduceSum(op.Mul(member, op.Add(op.CumSum(member, 0), op.Sub(before, 1))), [1])
+    return op.ScatterElements(picks, op.Expand(slots, [1, 3]), picks)
+
+
+@rule(selection.no_roi_align, kind="rounding")
+def missing_roi_align(node: Node, op: Ops) -> Value:
+    """TensorRT for RTX has no RoiAlign. The four pixels around each sample are gathered, weighted and pooled.
+
+    With a sampling ratio of 0 the count of samples depends on the box, and a Loop takes one on each pass.
+    This form builds, and has not yet run on a GPU.
+    """
+    aligned = node.attrs.get("coordinate_transformation_mode", "half_pixel") == "half_pixel"
+    return _pooling(node, op, aligned, node.attrs.get("mode", "avg"))(node[0], node[1], node[2])
+
+
+def _pooling(node: Node, op: Ops, aligned: bool, mode: str) -> RoiPooling:
+    get = node.attrs.get
+    height, width = get("output_height", 1), get("output_width", 1)
+    return RoiPooling(op, height, width, get("spatial_scale", 1.0), get("sampling_ratio", 0), aligned, mode)
+
+
+@rule(selection.default_sampling_ratio, kind="exact")
+def default_sampling_ratio(node: Node, op: Ops) -> list[Value]:
+    """Classic TensorRT takes a RoiAlign without a sampling ratio to have 1. ONNX's default of 0 is written out."""
+    return op.redo(node, sampling_ratio=0)
+
+
+@rule(in_domains(". mmcv mmdeploy", "MMCVRoiAlign"), kind="interpretation", phase=Phase.MEND)
+def mmcv_roi_align(node: Node, op: Ops) -> Value:
+    """mmcv's RoiAlign needs its plugin library. It becomes the standard one, or in max mode a formula."""
+    x, rois = node[0], node[1]
+    boxes, images = part(op, rois, 1, 1), op.cast(op.Gather(rois, 0, axis=1), dtypes.INT64)
+    pooling = _pooling(node, op, bool(node.attrs.get("aligned", 1)), "peak")
+    if node.attrs.get("mode", "avg") != "avg":
+        return pooling(x, boxes, images)
+    return op.RoiAlign(
+        x,
+        boxes,
+        images,
+        coordinate_transformation_mode="half_pixel" if pooling.aligned else "output_half_pixel",
+        output_height=pooling.height,
+        output_width=pooling.width,
+        sampling_ratio=pooling.ratio,
+        spatial_scale=pooling.scale,
+    )
+
+
+@rule("mmcv::NonMaxSuppression", kind="interpretation", phase=Phase.MEND)
+def mmcv_suppression(node: Node, op: Ops) -> Value:
+    """mmcv's NonMaxSuppression over one list of boxes needs its plugin library. It becomes the standard one."""
+    boxes, scores, offset = node[0], node[1], node.attrs.get("offset", 0)
+    if boxes.rank != 2 or dims.differ(boxes.dims[1], 4):
+        raise Decline("this form of it pads its output as only its plugin does", "Export for ONNX Runtime instead.")
+    boxes = op.Add(boxes, [0, 0, offset, offset]) if offset else boxes
+    overlap = node.attrs.get("iou_threshold", 0.0)
+    picks = op.NonMaxSuppression(op.Unsqueeze(boxes, [0]), op.Unsqueeze(scores, [0, 1]), [ENDLESS], [overlap])
+    return op.Gather(picks, 2, axis=1)

@@ -1,0 +1,146 @@
+"""The quantised operators that only ONNX Runtime has."""
+
+import numpy as np
+
+from trtready.graph import Node, Value, dtypes, schemas
+from trtready.graph.dtypes import Array
+from trtready.repairs.shared import derived, known, moved, operands, plus, reshaped, size
+from trtready.repairs.shared.foreign import microsoft
+from trtready.repairs.shared.quantised import centred, note_emulation, quantise_dynamically, stored
+from trtready.rewrite.ops import Ops
+from trtready.rewrite.rule import Decline, Phase, rule
+
+_BETWEEN = (
+    "QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul "
+    "QLinearReduceMean QLinearSigmoid QLinearSoftmax QLinearWhere"
+)
+
+
+@rule(microsoft(_BETWEEN + " QuantizeLinear DequantizeLinear"), kind="rounding", phase=Phase.MEND)
+def quantised_operator(node: Node, op: Ops) -> Value | list[Value]:
+    """A QLinear operator of ONNX Runtime becomes the float operator between DequantizeLinear and QuantizeLinear."""
+    name, attrs, inputs = schemas.split(node.op)[1].removeprefix("QLinear"), dict(node.attrs), list(node.inputs)
+    if name.endswith("uantizeLinear"):
+        return op.multi(name, 1, *inputs, **attrs)
+    plain = [inputs.pop(0)] if name == "Where" else []
+    inputs += [None] * ((2 - len(inputs)) % 3)
+    (scale, zero), triples = (inputs[:2], inputs[2:]) if name == "Concat" else (inputs[-2:], inputs[:-2])
+    real = [op.DequantizeLinear(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
+    last = attrs.pop("channels_last", 0)
+    if last:
+        real = [moved(op, real[0], -1, 1)]
+    if name == "Softmax" and attrs.pop("opset") < 13:
+        result = op.Reshape(op.Softmax(op.Flatten(real[0], axis=attrs.get("axis", -1))), op.Shape(real[0]))
+    else:
+        axes = [attrs.pop("axes")] if name == "ReduceMean" else []
+        (result,) = op.multi(name, 1, *plain, *real, *axes, **attrs)
+    dtype = triples[0].dtype if triples[0] else dtypes.UINT8
+    return op.QuantizeLinear(moved(op, result, 1, -1) if last else result, scale, zero or op.constant(0, dtype))
+
+
+@rule(microsoft("DynamicQuantizeMatMul MatMulIntegerToFloat QGemm"), kind="rounding", phase=Phase.MEND)
+def quantised_product(node: Node, op: Ops) -> Value:
+    """ONNX Runtime's quantised matrix products are computed on whole numbers in float32, with no int8 speed."""
+    note_emulation(op)
+    if node.op.endswith("QGemm"):
+        return _quantised_gemm(node, op)
+    a_zero: Value | None
+    if node.op.endswith("ToFloat"):
+        a, a_scale, b_scale, (*_, a_zero, b_zero, bias) = node[0], node[2], node[3], operands(node, 7)
+    else:
+        (a, a_scale, a_zero), b_scale, (*_, b_zero, bias) = (
+            quantise_dynamically(op, node[0]),
+            node[2],
+            operands(node, 5),
+        )
+    sums = op.MatMul(centred(op, a, a_zero), centred(op, node[1], b_zero))
+    scale = op.Mul(op.cast(a_scale, dtypes.FLOAT), op.cast(b_scale, dtypes.FLOAT))
+    return plus(op, op.cast(op.Mul(sums, scale), b_scale.dtype), bias)
+
+
+def _quantised_gemm(node: Node, op: Ops) -> Value:
+    attrs, (_, _, a_zero, _, _, b_zero, bias, y_scale, y_zero) = node.attrs, operands(node, 9)
+    a, b = centred(op, node[0], a_zero), centred(op, node[3], b_zero, 0 if attrs.get("transB") else 1)
+    sums = op.Gemm(a, b, bias and op.cast(bias, dtypes.FLOAT), transA=attrs.get("transA"), transB=attrs.get("transB"))
+    gain = op.Mul(op.Mul(node[1], attrs.get("alpha", 1.0)), node[4])
+    if y_scale is None:
+        return op.Mul(sums, gain)
+    return stored(op, op.Mul(sums, op.Div(gain, y_scale)), y_zero, (y_zero or node[0]).dtype)
+
+
+@rule(microsoft("DynamicQuantizeLSTM"), kind="narrowing", phase=Phase.MEND)
+def quantised_lstm(node: Node, op: Ops) -> list[Value]:
+    """ONNX Runtime's DynamicQuantizeLSTM becomes an LSTM on the dequantised weights.
+
+    Its activations are no longer rounded to 8 bits, so the results move by about that rounding.
+    """
+    weights = []
+    for index, scale, zero in ((1, node[8], node[9]), (2, node[10], node[11])):
+        scale, zero = (op.Reshape(value, [size(op, node[index], 0), 1, -1]) for value in (scale, zero))
+        weights.append(op.force(op.Transpose(op.Mul(centred(op, node[index], zero), scale), perm=[0, 2, 1])))
+    return op.multi("LSTM", len(node.outputs), node[0], *weights, *operands(node, 8)[3:], **node.attrs)
+
+
+def _unpacked(packed: Array, bits: int) -> Array:
+    """Split the bytes of the last axis, low bits first, into numbers about a middle of 0."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    numbers = (packed[..., None] >> shifts & np.uint8((1 << bits) - 1)) - np.uint8(1 << bits - 1)
+    return np.asarray(numbers.view(np.int8).reshape(*packed.shape[:-1], -1))
+
+
+def _offsets(op: Ops, zeros: Value, scales: Array, bits: int) -> Array:
+    """How far each block's zero point lies from the middle, in real units."""
+    numbers = known(op, zeros, "zero points").reshape(len(scales), -1)
+    steps = _unpacked(numbers, bits) if zeros.dtype == dtypes.UINT8 else numbers.astype("f") - (1 << bits - 1)
+    return np.asarray(steps[:, : scales.shape[1]] * scales)
+
+
+@rule(microsoft("MatMulNBits"), kind="rounding", phase=Phase.MEND)
+def packed_weights(node: Node, op: Ops) -> Value:
+    """ONNX Runtime's MatMulNBits becomes a MatMul on 4-bit or 8-bit weights that TensorRT dequantises in blocks."""
+    x, attrs, (_, _, _, zeros, groups, bias) = node[0], node.attrs, operands(node, 6)
+    bits, block, depth, width = attrs.get("bits", 4), attrs["block_size"], attrs["K"], attrs["N"]
+    if groups is not None or attrs.get("weight_prepacked") or bits not in (2, 4, 8) or node[1].tensor is None:
+        raise Decline("its weights are reordered, not constant, or not of 2, 4 or 8 bits")
+    blocks = -(-depth // block)
+    dtype, shape = dtypes.INT8 if bits == 8 else dtypes.INT4, (blocks * block, width)
+    scales = known(op, node[2], "scales").reshape(width, blocks)
+
+    def turned(packed: Array) -> Array:
+        """TensorRT takes only positive scales, and q times a negative one is (1 + ~q) times its size."""
+        numbers = _unpacked(packed.reshape(width, blocks, -1), bits)
+        numbers = np.where(scales[..., None] < 0, ~numbers, numbers) * (scales[..., None] != 0)
+        return np.transpose(numbers.reshape(width, -1))
+
+    steps = op.constant(np.where(scales == 0, 1, np.abs(scales)).T, node[2].dtype)
+    x = op.Pad(x, [0, blocks * block - depth], None, [-1])
+    result = op.MatMul(
+        x, op.DequantizeLinear(derived(op, node[1], dtype, shape, turned), steps, axis=0, block_size=block)
+    )
+    offsets = np.minimum(scales, 0) + (0 if zeros is None else _offsets(op, zeros, scales, bits))
+    if offsets.any():  # An offset moves the result by the sum of its block of the input.
+        sums = op.ReduceSum(reshaped(op, x, op.Shape(x, end=-1), blocks, block), [-1], keepdims=0)
+        result = op.Sub(result, op.MatMul(sums, op.constant(offsets.T, x.dtype)))
+    return plus(op, result, bias)
+
+
+@rule(microsoft("GatherBlockQuantized"), kind="rounding", phase=Phase.MEND)
+def packed_table(node: Node, op: Ops) -> Value:
+    """ONNX Runtime's GatherBlockQuantized becomes a Gather from a table that is dequantised in blocks."""
+    table, scales, zeros, attrs = node[0], node[2], node.optional(3), node.attrs
+    axis, block, bits = attrs.get("quantize_axis", 1), attrs.get("block_size", 128), attrs.get("bits", 4)
+    if table.dtype != dtypes.UINT8:
+        real = op.DequantizeLinear(table, scales, zeros, axis=axis % table.rank, block_size=block)
+        return op.Gather(real, node[1], axis=attrs.get("gather_axis", 0))
+    if table.tensor is None or table.rank != 2 or axis % 2 != 1 or attrs.get("gather_axis", 0):
+        raise Decline("its table is not a constant matrix with blocks along its rows")
+    rows, width = table.tensor.shape[0], table.tensor.shape[1] * 8 // bits
+    numbers = derived(op, table, dtypes.INT8 if bits == 8 else dtypes.INT4, (rows, width), lambda q: _unpacked(q, bits))
+
+    def spread(blocks: Value) -> Value:
+        return op.Gather(op.Gather(blocks, node[1]), np.arange(width) // block, axis=-1)
+
+    result = op.Mul(op.Gather(op.DequantizeLinear(numbers, op.constant(1, scales.dtype)), node[1]), spread(scales))
+    if zeros is None:
+        return result
+    return op.Sub(result, spread(op.constant(_offsets(op, zeros, known(op, scales, "scales"), bits), scales.dtype)))

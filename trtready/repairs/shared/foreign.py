@@ -1,0 +1,49 @@
+"""What the rules for other projects' operators share."""
+
+from trtready.graph import Value, dtypes
+from trtready.repairs.shared import fixed, single, size, trailing
+from trtready.rewrite.ops import Ops
+
+
+def in_domains(domains: str, names: str) -> str:
+    """Operator names for a rule. A domain of "." is the default one, where exporters often leave foreign operators."""
+    return " ".join(
+        name if domain == "." else f"{domain}::{name}" for domain in domains.split() for name in names.split()
+    )
+
+
+def microsoft(names: str) -> str:
+    return in_domains("com.microsoft", names)
+
+
+def grid_sample(op: Ops, x: Value, grid: Value, mode: int, padding: int, align_corners: int) -> Value:
+    """With PyTorch's numbers for the modes."""
+    return op.GridSample(
+        x,
+        grid,
+        mode=("linear", "nearest", "cubic")[mode],
+        padding_mode=("zeros", "border", "reflection")[padding],
+        align_corners=int(align_corners),
+    )
+
+
+def group_norm(op: Ops, x: Value, groups: int, scale: Value | None, bias: Value | None, epsilon: float) -> Value:
+    channels = [fixed(x, 1, "number of channels")]
+    scale, bias = (
+        op.full(channels, fill, x.dtype) if v is None else op.cast(v, x.dtype) for v, fill in ((scale, 1), (bias, 0))
+    )
+    return op.GroupNormalization(x, scale, bias, num_groups=groups, epsilon=epsilon)
+
+
+def adaptive_average(op: Ops, x: Value, counts: Value) -> Value:
+    """Average the last axes down to these sizes, over PyTorch's overlapping bins."""
+    axes, result = fixed(counts, 0, "number of output sizes"), single(op, x)
+    for place, axis in enumerate(range(x.rank - axes, x.rank)):
+        length, count = size(op, x, axis), op.cast(op.Gather(counts, place), dtypes.INT64)
+        edges, positions = op.Mul(op.arange(count), length), trailing(op, op.arange(length), 1)
+        begun = op.GreaterOrEqual(positions, op.Div(edges, count))
+        member = op.cast(op.And(begun, op.Less(op.Mul(positions, count), op.Add(edges, length))), result.dtype)
+        order = [*range(axis), *range(axis + 1, x.rank), axis]
+        averaged = op.MatMul(op.Transpose(result, perm=order), op.Div(member, op.ReduceSum(member, [0])))
+        result = op.Transpose(averaged, perm=[order.index(index) for index in range(x.rank)])
+    return op.cast(result, x.dtype)

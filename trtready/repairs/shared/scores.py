@@ -1,0 +1,50 @@
+"""What the classical machine-learning operators share."""
+
+from typing import Any
+
+import numpy as np
+
+from trtready.graph import Node, Value, dtypes
+from trtready.graph.dtypes import Array
+from trtready.graph.tensor import Tensor
+from trtready.repairs.shared.foreign import in_domains
+from trtready.rewrite.ops import Ops
+from trtready.rewrite.rule import Decline
+
+_ZERO_SCORE = 1e-7
+
+
+def classical(names: str) -> str:
+    return in_domains("ai.onnx.ml", names)
+
+
+def table(node: Node, *names: str, default: Any = ()) -> Array:
+    """The first of these attributes that is given, as a list or as a tensor."""
+    given = (node.attrs[key] for name in names for key in (name, f"{name}_as_tensor") if key in node.attrs)
+    content = next(given, default)
+    return content.numpy() if isinstance(content, Tensor) else np.asarray(content)
+
+
+def features(op: Ops, x: Value, dtype: int = dtypes.FLOAT) -> Value:
+    """One row for each sample."""
+    return op.cast(op.Unsqueeze(x, [0]) if x.rank == 1 else x, dtype)
+
+
+def labels(node: Node, op: Ops) -> Value:
+    numbers = table(node, "classlabels_ints", "classlabels_int64s")
+    if not numbers.size:
+        raise Decline("its class labels are strings", "Train or convert the model with whole numbers as labels.")
+    return op.constant(numbers, dtypes.INT64)
+
+
+def transformed(op: Ops, scores: Value, transform: str) -> Value:
+    match transform:
+        case "NONE":
+            return scores
+        case "LOGISTIC":
+            return op.Sigmoid(scores)
+        case "SOFTMAX":
+            return op.Softmax(scores, axis=1)
+        case "SOFTMAX_ZERO":
+            return op.Softmax(op.Where(op.Greater(op.Abs(scores), _ZERO_SCORE), scores, -np.inf), axis=1)
+    raise Decline(f"its transform {transform} has no standard equal")

@@ -1,0 +1,92 @@
+"""What the driver did and what it could not do, as data for the report."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from trtready.graph import EXIT, Model, Node, dtypes, schemas
+from trtready.report.findings import Blocker, Repair, Sketch
+from trtready.rewrite.driver import Use
+from trtready.rewrite.rule import Rule
+from trtready.target import Target, limits
+from trtready.target.boundary import boundary_refusal
+
+MOST_NAMED = 50
+_MOST_NEIGHBOURS = 4
+_INVALID = "The model cannot run as it is: export it again, or mend the node with --surgery."
+
+
+def repairs_of(model: Model, uses: Iterable[Use], rules: Mapping[str, Rule]) -> list[Repair]:
+    found: dict[str, Repair] = {}
+    mended = (Use(rule, str(place)) for rule, places in model.mended.items() for place in places)
+    for use in (*mended, *uses):
+        if use.rule not in found:
+            rule = rules[use.rule]
+            before = [sketch(use.before, use.before.origin[0])] if use.before else []
+            after = [node for node in use.after if node.alive] or use.after
+            found[use.rule] = Repair(rule.name, rule.kind, rule.summary, 0, [], before, list(map(sketch, after)))
+        repair = found[use.rule]
+        repair.count += 1
+        if len(repair.nodes) < MOST_NAMED and use.place not in repair.nodes:
+            repair.nodes.append(use.place)
+    return list(found.values())
+
+
+def blockers_of(model: Model, target: Target) -> list[Blocker]:
+    """Every node that is still in the way, once for each cause."""
+    found = {(blocker.node, blocker.reason): blocker for blocker in _at_the_boundary(model)}
+    for node in model.graph.walk():
+        if not (node.fault or node.refusals):
+            continue
+        causes = [(entry.reason, entry.hint) for entry in map(limits().__getitem__, target.refusals(node))]
+        if node.fault:
+            causes = [(f"The node {node.fault}.", _INVALID)]
+        if node.declined and causes:
+            why, hint = node.declined
+            causes[0] = f"{causes[0][0]} Not repaired: {why.rstrip('.')}.", hint or causes[0][1]
+        for reason, hint in causes:
+            if (node.origin[0], reason) not in found:
+                found[node.origin[0], reason] = blocker_at(node, reason, hint)
+    return list(found.values())
+
+
+def _at_the_boundary(model: Model) -> Iterator[Blocker]:
+    graph = model.graph
+    ports = [("input", value.name, value, next(iter(value.consumers()), None)) for value in graph.inputs]
+    ports += [
+        ("output", name, value, value.node) for name, value in zip(model.output_names, graph.outputs, strict=True)
+    ]
+    for side, name, value, node in ports:
+        if (refusal := boundary_refusal(value, side)) is not None:
+            maker, op = node.origin if node and node.op != EXIT else (name, side.capitalize())
+            op = schemas.split(op)[1]
+            yield Blocker(
+                maker, op, f"The {side} {name!r} {refusal[0]}.", refusal[1], name, neighbourhood(node) if node else []
+            )
+
+
+def blocker_at(node: Node, reason: str, hint: str) -> Blocker:
+    name, op = node.origin
+    if op != node.op:
+        reason = f"{reason} (In the {node.op} that stands for part of this node.)"
+    return Blocker(name, schemas.split(op)[1], reason, hint, neighbourhood=neighbourhood(node))
+
+
+def neighbourhood(node: Node) -> list[Sketch]:
+    before = dict.fromkeys(value.node for value in node if value.node)
+    after = dict.fromkeys(n for value in node.outputs for n in value.consumers() if n.op != EXIT)
+    return [
+        *map(sketch, [*before][:_MOST_NEIGHBOURS]),
+        sketch(node, node.origin[0]),
+        *map(sketch, [*after][:_MOST_NEIGHBOURS]),
+    ]
+
+
+def sketch(node: Node, name: str = "") -> Sketch:
+    """Constants are left out, and a tensor that never got a name is named after its node."""
+
+    def label(maker: Node | None) -> str:
+        return f"{maker.origin[0]}/{maker.op}" if maker else "input"
+
+    inputs = [value.name or label(value.node) for value in node if value.tensor is None]
+    outputs = [value.name or label(node) for value in node.outputs]
+    operands = [f"{dtypes.name(v.dtype)}{'' if v.shape is None else list(v.shape)}"[:80] for v in list(node)[:3]]
+    return Sketch(name or node.name or label(node), schemas.split(node.op)[1], inputs[:8], outputs[:8], operands)
