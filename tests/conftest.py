@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import logging
 from dataclasses import dataclass
 
 import pytest
@@ -10,6 +11,30 @@ from trtready.api.prepare import run_prepare
 from trtready.cli import run
 from trtready.options import Options
 from trtready.pipeline.workers import Workers
+
+
+class _FaultHandler(logging.Handler):
+    expected = None
+
+    def emit(self, record):
+        if self.expected is None:
+            pytest.fail(self.format(record))
+        self.expected.append(self.format(record))
+
+
+@pytest.fixture(autouse=True)
+def _internal_faults_fail_the_test():
+    handler = _FaultHandler(logging.ERROR)
+    logging.getLogger("trtready").addHandler(handler)
+    yield handler
+    logging.getLogger("trtready").removeHandler(handler)
+
+
+@pytest.fixture
+def internal_faults(_internal_faults_fail_the_test):
+    """For a test that plants a bug: the logged tracebacks, which would fail any other test."""
+    _internal_faults_fail_the_test.expected = []
+    return _internal_faults_fail_the_test.expected
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,30 @@ class MachineError(TrtreadyError):
     """This machine cannot do what was asked."""
 
 
+class OutOfMemory(MachineError):
+    """A library could not get the memory that it asked for, on the host or on the GPU."""
+
+
+class InternalError(TrtreadyError):
+    """A bug in trtready itself. `internal_fault` makes one."""
+
+
+def internal_fault(where: str, error: BaseException) -> InternalError:
+    """Log a bug of our own with its traceback, on the logger "trtready", and return it as one line.
+
+    Raise the result where going on could give a wrong verdict. Where the work is only left undone, and the checks
+    still judge the outcome, put its text into the notes.
+    """
+    import logging
+
+    logger = logging.getLogger("trtready")
+    if not logger.handlers:
+        logger.addHandler(logging.NullHandler())
+    logger.error("internal fault in %s", where, exc_info=error)
+    cause = " ".join(f"{type(error).__name__}: {error}".split())
+    return InternalError(f"internal fault in {where} ({cause}): please report it, with the output of -v")
+
+
 def choices(wrong: str, right: Iterable[str], most: int = 12) -> str:
     """Finish a message about a wrong name with the nearest right one and the others."""
     import difflib
