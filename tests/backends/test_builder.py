@@ -69,7 +69,7 @@ def test_a_shape_input_takes_a_range_of_values(builder, saved):
 
 def test_a_crash_is_a_fault_and_the_next_call_works(builder, saved):
     builder.parse(saved(RELU))
-    crashed = builder.build(BATCHES, None, lambda _: os.kill(builder._child._process.pid, signal.SIGSEGV))
+    crashed = builder.build(BATCHES, None, lambda _: os.kill(builder._service.child.pid, signal.SIGSEGV))
     assert crashed.faults[0].stage == "crash"
     assert "Segmentation fault" in crashed.faults[0].message
     assert builder.build(BATCHES).engine
@@ -78,7 +78,8 @@ def test_a_crash_is_a_fault_and_the_next_call_works(builder, saved):
 def test_a_hang_is_a_fault(saved):
     with EngineBuilder("rtx", Options(timeout=3)) as builder:
         builder.parse(saved(RELU))
-        hung = builder.build(BATCHES, None, lambda _: os.kill(builder._child._process.pid, signal.SIGSTOP))
+        hung = builder.build(BATCHES, None, lambda _: os.kill(builder._service.child.pid, signal.SIGSTOP))
+    assert hung.faults[0].stage == "timeout"
     assert "no answer in 3 s" in hung.faults[0].message
 
 

@@ -6,11 +6,13 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
+from trtready.backends.child import LibraryError
+
 Enqueue = Callable[[int], None]
 """Puts one run on the stream with this handle, and returns without waiting for it."""
 
 
-class CudaError(RuntimeError):
+class CudaError(LibraryError):
     """A driver call failed."""
 
 

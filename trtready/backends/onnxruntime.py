@@ -1,6 +1,7 @@
 """Run ONNX models on ONNX Runtime or on ONNX's reference evaluator, in a child process."""
 
 import itertools
+import os
 import re
 import warnings
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from trtready.backends.child import Child, ChildDied, ChildError
+from trtready.backends.child import Child, ChildError, ChildTimeout, LibraryError, Service
 from trtready.serialised import SerialisedModel
 
 Arrays = dict[str, NDArray[Any]]
@@ -31,6 +32,10 @@ class RunError(Exception):
     """The runtime refused the model or the inputs, crashed, or took too long."""
 
 
+class RunTimeout(RunError):
+    """The runtime took too long."""
+
+
 def open_session(
     model: SerialisedModel,
     provider: Provider = "cpu",
@@ -40,12 +45,12 @@ def open_session(
     optimise: bool = False,
     stream: int = 0,
 ) -> Any:
-    """Call this in a child. It raises rather than let the CUDA provider turn into the CPU in silence."""
+    """Return an `InferenceSession`, in a child. It raises where the CUDA provider would fall back to the CPU."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(model.folder))
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.fsencode(model.folder))
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
@@ -59,33 +64,35 @@ def open_session(
         providers.insert(0, (CUDA, settings | ({"user_compute_stream": str(stream)} if stream else {})))
     session = onnxruntime.InferenceSession(model.content, options, providers=providers, enable_fallback=False)
     if provider == "cuda" and CUDA not in session.get_providers():
-        raise RuntimeError("the CUDA provider did not load: `trtready doctor` says why")
+        raise LibraryError("the CUDA provider did not load: `trtready doctor` says why")
     return session
 
 
 def nodes_on_cpu(session: Any) -> list[str]:
-    """Call this in a child, on a CUDA session. Each entry is `name (operator)`."""
+    """The nodes that a CUDA session left to the CPU, each as `name (operator)`."""
     parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU]
     return [f"{node.name} ({node.op_type})" for part in parts for node in part.get_nodes()]
 
 
 @dataclass
 class Session:
-    """A loaded model. `on_cpu` lists the nodes that the CUDA provider left to the CPU."""
+    """A loaded model."""
 
     runtime: "Runtime"
     key: int
     model: SerialisedModel
     provider: Provider
     on_cpu: list[str] = field(default_factory=list)
+    """The nodes that the CUDA provider left to the CPU."""
     child: Child | None = None
+    """The process that holds it. It is loaded again if that one has been replaced."""
 
     def run(self, feed: Arrays) -> Arrays:
         return self.runtime.run(self, feed)
 
     def close(self) -> None:
         if self.child is not None and self.child.alive:
-            self.child.call(_unload, self.key)
+            self.runtime.call(_unload, self.key)
         self.child = None
 
     def __enter__(self) -> Self:
@@ -97,12 +104,12 @@ class Session:
 
 
 class Runtime:
-    """One child for many sessions. It starts at once, so that its imports overlap other work, and restarts."""
+    """ONNX Runtime and onnx.reference, in one child process that serves many sessions."""
 
     def __init__(self, timeout: float | None = None, device: int = 0) -> None:
-        self._timeout, self._device = timeout, device
+        self._device = device
         self._keys = itertools.count()
-        self._child = self._start()
+        self._service = Service(timeout, preload=(__name__, "onnxruntime"))
 
     def load(self, model: SerialisedModel, provider: Provider = "cpu") -> Session:
         session = Session(self, next(self._keys), model, provider)
@@ -110,31 +117,27 @@ class Runtime:
         return session
 
     def run(self, session: Session, feed: Arrays) -> Arrays:
-        if session.child is not self._child:
+        if session.child is not self._service.ready():
             self._open(session)
         outputs: Arrays = self.call(_run, session.key, feed)
         return outputs
 
-    def _start(self) -> Child:
-        return Child(self._timeout, preload=(__name__, "onnxruntime"))
-
     def _open(self, session: Session) -> None:
         arguments = session.key, session.model, session.provider, self._device
         session.on_cpu = self.call(_load, *arguments)
-        session.child = self._child
+        session.child = self._service.child
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Run a function in the child."""
         try:
-            return self._child.call(function, *arguments)
+            return self._service.call(function, *arguments)
+        except ChildTimeout as error:
+            raise RunTimeout(str(error)) from None
         except ChildError as error:
-            if isinstance(error, ChildDied):
-                self._child.close()
-                self._child = self._start()
             raise RunError(_tidy(str(error))) from None
 
     def close(self) -> None:
-        self._child.close()
+        self._service.close()
 
     def __enter__(self) -> Self:
         return self
@@ -191,7 +194,7 @@ def _evaluator(model: SerialisedModel) -> Callable[[Arrays], Arrays]:
 
 
 def _run(key: int, feed: Arrays) -> Arrays:
-    """A sequence comes back as its members, `name[0]` and on. An empty optional does not come back."""
+    """Return the outputs. A sequence becomes its members, `name[0]` and on, and an empty optional is left out."""
     flat: Arrays = {}
     for name, result in _loaded[key](feed).items():
         if isinstance(result, list):

@@ -2,6 +2,7 @@
 
 import importlib
 
+from trtready.backends.child import LibraryError
 from trtready.backends.machine import Gpu, Target
 from trtready.backends.tensorrt.compat import Library
 from trtready.options import Options
@@ -32,7 +33,7 @@ def build_engine(target: Target, gpu: Gpu | None) -> None:
         network, library.new_config(Options(), gpu)
     )
     if not plan or (gpu and library.new_runtime(trusted=False).deserialize_cuda_engine(plan) is None):
-        raise RuntimeError("; ".join(library.take_errors()))
+        raise LibraryError("; ".join(library.take_errors()))
 
 
 def missing_cuda_libraries() -> list[str]:
@@ -53,11 +54,11 @@ def run_on_provider(provider: str) -> None:
     import onnxruntime
 
     if provider not in onnxruntime.get_available_providers():
-        raise RuntimeError("this build of ONNX Runtime does not have it")
+        raise LibraryError("this build of ONNX Runtime does not have it")
     if provider != "CPUExecutionProvider":
         onnxruntime.preload_dlls()
     session = onnxruntime.InferenceSession(_MODEL, providers=[provider], enable_fallback=False)
     if provider not in session.get_providers():
-        raise RuntimeError("it is listed, but does not load")
+        raise LibraryError("it is listed, but does not load")
     if session.run(None, {"x": np.array([-1], np.float32)})[0].tolist() != [0]:
-        raise RuntimeError("it computes a wrong result")
+        raise LibraryError("it computes a wrong result")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trtready.backends.child import LibraryError
 from trtready.backends.machine import Target
 from trtready.backends.onnxruntime import nodes_on_cpu, open_session
 from trtready.backends.stopwatch import Method, Samples, measure
@@ -69,7 +70,7 @@ def time_engine(target: Target, path: Path, options: Options, feed: Feed, method
 
     def require(done: object) -> None:
         if not done:
-            raise RuntimeError(loaded.reason())
+            raise LibraryError(loaded.reason())
 
     def enqueue(handle: int) -> None:
         require(context.execute_async_v3(handle))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtready.backends import machine
-from trtready.backends.child import Child, ChildError
+from trtready.backends.child import Child, ChildCancelled, ChildError
 from trtready.errors import MachineError, TrtreadyError
 from trtready.farm.plan import PlannedBuild
 from trtready.options import Options
@@ -34,7 +34,7 @@ class Worker:
         options = replace(job.options, output=build.folder, device=self._device)
         try:
             _describe(build, self._child.call(_prepare, job, options))
-        except (TrtreadyError, ChildError) as error:
+        except (TrtreadyError, ChildError, ChildCancelled) as error:
             build.message = " ".join(str(error).split())
         if not build.cached or options.surgery:
             self.close()

@@ -129,9 +129,9 @@ class Build:
         shown: list[Node] = []
         for fault in faults:
             reason = f"TensorRT's {'parser' if fault.stage == 'parse' else 'builder'} refuses it: {fault.message}"
-            reason = fault.message if fault.stage == "crash" else reason
+            reason = fault.message if fault.stage in ("crash", "timeout") else reason
             suspects = [nodes[name] for name in fault.nodes if name in nodes][:_MOST_SUSPECTS]
-            if "no answer in" in fault.message:
+            if fault.stage == "timeout":
                 return [Blocker("", "", reason, "Allow more time with --timeout, or narrow the profile.")]
             if re.search("checkVolume|bound >= 0", fault.message) and (unbounded := unbounded_sizes(work.model)):
                 return [_needs_a_bound(value) for value in unbounded]

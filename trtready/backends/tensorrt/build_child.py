@@ -1,10 +1,12 @@
 """Parse and build. This is the child's side of `builder.EngineBuilder`."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trtready.backends.child import tell
+from trtready.backends.child import native_call, tell
+from trtready.backends.child_errors import raise_if_machine_fault
 from trtready.backends.machine import Gpu, Target
 from trtready.backends.tensorrt.compat import RENAMED, Library, type_name
 from trtready.backends.tensorrt.faults import Fault, clean, named_in, nodes_of
@@ -17,11 +19,13 @@ from trtready.report.findings import Profile
 
 @dataclass
 class Port:
-    """An input or output as TensorRT sees it. `dtype` is NumPy's name, and a dynamic dimension is -1."""
+    """An input or output as TensorRT sees it."""
 
     name: str
     dtype: str
+    """NumPy's name for the type."""
     shape: list[int] | None
+    """A dynamic dimension is -1."""
     is_shape_tensor: bool
 
 
@@ -67,8 +71,12 @@ def parse(model: Path) -> Parsed:
     library.take_errors()
     network = library.new_network()
     parser = library.trt.OnnxParser(network, library.logger)
-    if not parser.parse_from_file(str(model)):
-        return Parsed(_parser_faults(parser, library.take_errors()))
+    with native_call():
+        parsed = parser.parse_from_file(os.fsencode(model))
+    if not parsed:
+        faults = _parser_faults(parser, library.take_errors())
+        raise_if_machine_fault(faults[0].message)
+        return Parsed(faults)
     _State.model, _State.network, _State.parser = model, network, parser
     return Parsed([], list(map(_port, _inputs(network))), list(map(_port, _outputs(network))), network.num_layers)
 
@@ -87,7 +95,7 @@ def build(
         config.add_optimization_profile(native_profile)
     if report_progress:
         config.progress_monitor = monitor = _monitor(library.trt)  # noqa: F841 - It must outlive the build.
-    with library.timing_cache(config, _State.options.timing_cache):
+    with library.timing_cache(config, _State.options.timing_cache), native_call():
         plan = library.builder.build_serialized_network(network, config)
     if plan is None:
         return _builder_faults(network, library.take_errors()), 0
@@ -100,7 +108,7 @@ def build(
 
 
 def read_network() -> Network:
-    """Asking a layer for an attribute that an input overrides logs an error, which is no fault of the model's."""
+    """The parsed network as data. The errors that reading logs, for attributes that an input overrides, are dropped."""
     library = _State.library
     try:
         return snapshot(library.trt, _State.network, _State.model.parent)
@@ -124,7 +132,7 @@ def _port(tensor: Any) -> Port:
 
 
 def _set_range(native_profile: Any, tensor: Any, profile: Profile) -> str | None:
-    """Return what is wrong, if anything."""
+    """Give an input its range in an optimisation profile. Return what is wrong, if anything."""
     given = profile.get(tensor.name) or profile.get(tensor.name.removeprefix(RENAMED))
     try:
         if tensor.is_shape_tensor:
@@ -154,13 +162,14 @@ def _parser_faults(parser: Any, logged: list[str]) -> list[Fault]:
 
 
 def _builder_faults(network: Any, logged: list[str]) -> list[Fault]:
-    """The first message is the cause: later ones follow from it, but may name the layer."""
+    """The fault that the builder logged. The first message is the cause, though a later one may name the layer."""
     owners: dict[str, list[str]] = {}
     for layer in map(network.get_layer, range(network.num_layers)):
         nodes = nodes_of(layer.metadata)
         owners.update({node: [node] for node in nodes})
         owners.setdefault(layer.name, nodes)
     logged = [message for message in logged if "cudaError 35" not in message] or logged  # RTX needs no driver.
+    raise_if_machine_fault(logged[0] if logged else "")
     said = "\n".join(logged)
     boundary = {tensor.name: [tensor.name] for tensor in _inputs(network) + _outputs(network)}
     message = clean(logged[0]) if logged else "the builder gave no reason"

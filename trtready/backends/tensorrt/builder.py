@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ParamSpec, Self, TypeVar
 
-from trtready.backends.child import Child, ChildDied, ChildError
+from trtready.backends.child import Child, ChildDied, ChildError, ChildTimeout, Service
 from trtready.backends.machine import (
     MODULES,
     RTX_CAPABILITIES,
@@ -33,16 +33,17 @@ T = TypeVar("T")
 
 @dataclass
 class Built:
-    """`engine` is set exactly when there are no faults."""
+    """The result of a build."""
 
     faults: list[Fault]
     engine: Engine | None = None
+    """Set exactly when there are no faults."""
 
 
 class EngineBuilder:
-    """Call `parse`, then `read_back` and `build` in any order, as often as needed.
+    """TensorRT's parser and builder. Call `parse`, then `read_back` and `build` in any order, as often as needed.
 
-    A model's faults come back as data, crashes and time-outs included. A machine's faults are raised.
+    A model's faults come back as data, crashes and time-outs included. The machine's and our own are raised.
     """
 
     def __init__(self, target: Target, options: Options, gpu: Gpu | None = None) -> None:
@@ -53,11 +54,14 @@ class EngineBuilder:
         self._listener: Callable[[Progress], None] | None = None
         self._model: Path | None = None
         self._lines: list[str] = []
-        self._spawn()
+        self._version = ""
+        preload = (build_child.__name__, MODULES[target])
+        self._service = Service(options.timeout, self._hear, on_device(options.device), preload, self._set_up)
 
     @property
     def version(self) -> str:
-        self._wake()
+        if not self._version:
+            self._service.ready()
         return self._version
 
     @property
@@ -102,11 +106,11 @@ class EngineBuilder:
         write_model(network, destination)
 
     def cancel(self) -> None:
-        """Stop a build that another thread is waiting for."""
-        self._child.kill()
+        """Stop a build that another thread is waiting for. That thread gets `ChildCancelled`."""
+        self._service.restart()
 
     def close(self) -> None:
-        self._child.close()
+        self._service.close()
 
     def __enter__(self) -> Self:
         return self
@@ -114,41 +118,33 @@ class EngineBuilder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _spawn(self) -> None:
-        preload = (build_child.__name__, MODULES[self.target])
-        self._child = Child(self._options.timeout, self._hear, on_device(self._options.device), preload)
-        self._version = ""
-
     def _hear(self, progress: Progress) -> None:
         if self._listener:
             self._listener(progress)
 
-    def _wake(self) -> None:
-        """Bring a new child to where the last one was."""
-        if not self._child.alive:
-            self._child.close()
-            self._spawn()
-        if self._version:
-            return
+    def _set_up(self, child: Child) -> None:
+        """Load TensorRT in a new child, and parse the model that the last one had."""
         try:
-            self._version = self._child.call(build_child.start, self.target, self._options)
+            self._version = child.call(build_child.start, self.target, self._options)
         except ChildError as error:
             raise MachineError(f"{TITLES[self.target]} does not start ({error}): run `trtready doctor`") from None
         if self._model:
-            self._child.call(build_child.parse, self._model.absolute())
+            child.call(build_child.parse, self._model.absolute())
 
     def _call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        self._wake()
+        """Run a function in the child, and collect what TensorRT logged meanwhile."""
+        child = self._service.ready()
         try:
-            return self._child.call(function, *args, **kwargs)
+            return child.call(function, *args, **kwargs)
         finally:
-            if self._child.alive:
-                self._lines += self._child.call(build_child.take_log)
+            if child.alive:  # It is not after an interrupt, so nothing raised here can hide one.
+                self._lines += child.call(build_child.take_log)
 
     def _crash(self, who: str, error: ChildError) -> Fault:
         if isinstance(error, ChildDied):
-            self._lines += self._child.output().splitlines()[-20:]
-        return Fault("crash", f"TensorRT's {who} stopped: {clean(str(error))}")
+            self._lines += self._service.child.output().splitlines()[-20:]
+        message = f"TensorRT's {who} stopped: {clean(str(error))}"
+        return Fault("timeout" if isinstance(error, ChildTimeout) else "crash", message)
 
     def _describe(self, size: int) -> Engine:
         options, version = self._options, self._version

@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401 - It teaches NumPy the name "bfloat16".
 import numpy as np
 from numpy.typing import NDArray
 
-from trtready.backends.child import Child, ChildError
+from trtready.backends.child import Child, ChildError, LibraryError
 from trtready.backends.machine import TITLES, Target, on_device
 from trtready.backends.tensorrt.compat import RENAMED, Library, type_name
 from trtready.backends.tensorrt.faults import clean
@@ -169,7 +169,7 @@ def _run(feed: Feed) -> Feed:
     try:
         results = _runner(profile).infer(given, check_inputs=False, return_raw_buffers=True)
     except PolygraphyException as error:
-        raise RuntimeError(loaded.reason() if loaded.library.errors else str(error)) from None
+        raise LibraryError(loaded.reason() if loaded.library.errors else str(error)) from None
     return {
         name: np.frombuffer(results[name].array.tobytes(), kind).reshape(tuple(results[name].shape)).copy()
         for name, kind in loaded.outputs.items()

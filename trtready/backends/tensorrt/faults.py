@@ -23,21 +23,22 @@ _LONGEST = 600
 
 @dataclass
 class Fault:
-    """One complaint. `nodes` are the ONNX nodes that it names, and `tensors` the network's inputs and outputs.
+    """One complaint of the parser or the builder, or its crash or time-out."""
 
-    The parser names one node at most: `op` is its operator and `index` its place in its graph.
-    """
-
-    stage: Literal["parse", "build", "crash"]
+    stage: Literal["parse", "build", "crash", "timeout"]
     message: str
     nodes: list[str] = field(default_factory=list)
+    """The ONNX nodes that it names. The parser names one at most."""
     op: str = ""
+    """The operator of the node that the parser names."""
     index: int | None = None
+    """That node's place in its graph."""
     tensors: list[str] = field(default_factory=list)
+    """The network's inputs and outputs that it names."""
 
 
 def clean(message: str) -> str:
-    """Keep the first cause: the errors after it follow from it, or only say that there is no GPU."""
+    """The first cause in a message, as one line. Later errors follow from it, or only say that there is no GPU."""
     text = re.sub(r"^Invalid Node - .*\n", "", message.strip())
     text = re.split(r"\n(?=.*Error Code:? \d)", text)[0]
     if found := _CAUSE.search(text):
