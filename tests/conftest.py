@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.simulated_gpu.fixture import simulated_gpu  # noqa: F401 - A fixture.
 from tests.support import write
 from trtready.api.prepare import run_prepare
 from trtready.cli import run

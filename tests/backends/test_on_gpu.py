@@ -1,5 +1,9 @@
-"""The real thing, for a server with a GPU: `pytest -m gpu`. Each test runs for every TensorRT that can use the card."""
+"""Build, run and time engines: on the machine's own GPU, or else on the simulated one, which shows control flow only.
 
+Each test runs for every TensorRT that can use the card.
+"""
+
+import functools
 import statistics
 
 import ml_dtypes
@@ -23,12 +27,12 @@ WEIGHTS = np.random.default_rng(0).normal(size=(512, 512)).astype(np.float32)
 # Copies that take about 1 ms each are timed by the harness, and all together between one pair of events.
 OVERHEAD = """
 from cuda.bindings import driver
-from trtready.backends import device
+from trtready.backends import cuda
 from trtready.backends.child import tell
 from trtready.backends.stopwatch import Method, measure
 
-stream, most = device.Stream(), 1 << 30
-source, target = device.on_device(most), device.on_device(most)
+stream, most = cuda.Stream(), 1 << 30
+source, target = cuda.on_device(most), cuda.on_device(most)
 def plain(size, count):
     start, end = stream.new_event(), stream.new_event()
     stream.record(start)
@@ -42,8 +46,20 @@ tell((timed.compute, plain(size, 1000)))
 """
 
 
+@functools.cache
+def has_a_card():
+    """A card that does not answer counts, so that its tests are never simulated in silence."""
+    driver = machine.ask_driver()
+    return bool(driver.gpus or driver.fault)
+
+
 @pytest.fixture(params=["tensorrt", "rtx"])
 def here(request):
+    if not has_a_card():
+        if request.param == "tensorrt":
+            pytest.skip("classic TensorRT needs a real GPU")
+        request.getfixturevalue("simulated_gpu").set(tf32=True, half=True)
+        return machine.probe("rtx", Options(require_gpu=True))
     try:
         return machine.probe(request.param, Options(require_gpu=True))
     except trtready.MachineError as error:
@@ -112,8 +128,8 @@ def test_a_size_that_depends_on_the_data(here, saved, tmp_path):
 
 
 def test_the_harness_adds_under_one_per_cent():
-    if not machine.ask_driver().gpus:
-        pytest.skip("no NVIDIA GPU was found")
+    if not has_a_card():
+        pytest.skip("only a real GPU can be timed")
     heard = []
     with Child(listener=heard.append) as child:
         child.call(exec, OVERHEAD, {})

@@ -44,6 +44,7 @@ class Library:
         self.version = str(trt.__version__)
         self.lines: list[str] = []
         self.errors: list[str] = []
+        self._runtime_configs: list[Any] = []  # A context does not own its config, which must outlive it.
         lines, errors = self.lines, self.errors
 
         class Logger(trt.ILogger):  # type: ignore[name-defined,misc]
@@ -135,11 +136,10 @@ class Library:
         """RTX compiles kernels for new shapes in the background unless told to do so at once."""
         if self.target != "rtx":
             return engine.create_execution_context()
-        runtime_config, at_once = (
-            engine.create_runtime_config(),
-            self.trt.DynamicShapesKernelSpecializationStrategy.EAGER,
-        )
+        runtime_config = engine.create_runtime_config()
+        at_once = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
         runtime_config.dynamic_shapes_kernel_specialization_strategy = at_once
+        self._runtime_configs.append(runtime_config)
         return engine.create_execution_context(runtime_config)
 
     def can_capture(self, context: Any, stream: int) -> bool:
