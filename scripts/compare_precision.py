@@ -21,10 +21,10 @@ from trtready.backends.onnxruntime import Runtime
 from trtready.checks.compare import cosine, relative_error
 from trtready.checks.runnable import on_runtime
 from trtready.checks.variants import in_float32
+from trtready.graph.dtypes import HALVES
 from trtready.graph.files import open_model
 from trtready.graph.naming import assign_names
 from trtready.pipeline.graph_stage import analyse
-from trtready.precision import HALVES
 from trtready.profiles.cost import multiply_adds, volume
 
 

@@ -11,10 +11,11 @@ from trtready.api.prepare import run_prepare
 from trtready.checks.compare import Tolerance, compare, cosine
 from trtready.checks.variants import in_float32
 from trtready.graph import dtypes
+from trtready.graph.dtypes import HALVES
 from trtready.graph.naming import assign_names
 from trtready.graph.save import to_proto
 from trtready.options import Options
-from trtready.precision import HALVES, reals
+from trtready.precision import reals
 from trtready.precision.retype import retyped
 from trtready.precision.search import fewest
 

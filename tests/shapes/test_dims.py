@@ -5,8 +5,7 @@ import random
 import pytest
 
 from trtready.graph import dims
-from trtready.graph.dims import Space
-from trtready.profiles.sizing import evaluate
+from trtready.graph.dims import Space, evaluate
 
 SIZES = (0, 1, 2, 3, 7, 12)
 

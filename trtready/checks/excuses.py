@@ -10,7 +10,7 @@ from trtready.checks.compare import Tolerance, compare, compare_all, is_float, r
 from trtready.checks.inputs import Arrays
 from trtready.checks.locate import FirstDifference, Search
 from trtready.graph import Node, dtypes
-from trtready.graph.cut import ancestors, reads
+from trtready.graph.walk import reads, upstream
 from trtready.report.findings import OutputError
 
 SECONDS = 120
@@ -141,7 +141,7 @@ class Judge:
             return False
         if not unstable:
             maker = self.search.reference.tensors[tensor].node
-            nodes = {maker, *ancestors(reads(maker), parting.frontier)} if maker else set()
+            nodes = {maker, *upstream(reads(maker), parting.frontier)} if maker else set()
             limit = _ROUNDING[self.tolerance.arithmetic]
             if not any(map(_jumps, nodes)) or any(relative_error(parting.got[n], held[n]) > limit for n in held):
                 return False

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from trtready.checks.compare import Tolerance, compare
 from trtready.checks.inputs import Arrays
 from trtready.checks.runnable import Runnable
-from trtready.graph.cut import ancestors, reads
+from trtready.graph.walk import reads, upstream
 
 _PROBES = 32
 _PROBE_BYTES = 1 << 28
@@ -43,7 +43,7 @@ class Search:
         shared = {n: size for n in ours if n in theirs and ours[n].node and (size := self.size(n)) is not None}
         agreed, bad = set(pins), start
         while True:
-            before = ancestors([ours[bad]], agreed) - {ours[bad].node}
+            before = upstream([ours[bad]], agreed) - {ours[bad].node}
             doubtful = [name for name in shared if ours[name].node in before and name not in agreed]
             nearest = [name for name in self._frontier(bad, {*shared, *pins}) if name in shared and name not in agreed]
             if not nearest:
@@ -70,7 +70,7 @@ class Search:
         maker = self.subject.tensors[tensor].node
         if maker is None:
             return []
-        inside = {maker} | ancestors(reads(maker), stops)
+        inside = {maker} | upstream(reads(maker), stops)
         read = (value for node in self.subject.model.graph.nodes if node in inside for value in reads(node))
         return list(dict.fromkeys(v.name for v in read if v.tensor is None and (v.name in stops or v.node is None)))
 

@@ -12,9 +12,10 @@ import numpy as np
 from trtready.backends.onnxruntime import NAMES, Provider, Runtime
 from trtready.checks.inputs import Arrays
 from trtready.graph import Model, Value, dtypes
-from trtready.graph.cut import cut, tensors_of
+from trtready.graph.clone import clone
 from trtready.graph.naming import assign_names
 from trtready.graph.save import serialise
+from trtready.graph.walk import tensors_of
 from trtready.serialised import SerialisedModel
 
 
@@ -48,7 +49,7 @@ class Runnable:
 
     def part(self, outputs: Iterable[str], inputs: Collection[str] = (), pins: Arrays | None = None) -> Model:
         typed = {name: _as_type(array, self.tensors[name].dtype) for name, array in (pins or {}).items()}
-        return cut(self.model, outputs, inputs, typed)
+        return clone(self.model, outputs, inputs, typed).model
 
     def probe(self, outputs: Iterable[str], feed: Arrays, pins: Arrays | None = None) -> Arrays:
         """Run only what makes these tensors, with the tensors in `pins` held at given values."""

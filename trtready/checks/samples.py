@@ -9,11 +9,12 @@ import numpy as np
 from trtready.checks.inputs import Feed
 from trtready.checks.roles import Role, roles_of
 from trtready.graph import Model, dtypes
+from trtready.graph.dims import evaluate
 from trtready.graph.dtypes import Array
 from trtready.profiles.cost import Cost
 from trtready.profiles.plan import ProfilePlan
 from trtready.profiles.request import ENDS
-from trtready.profiles.sizing import Point, evaluate
+from trtready.profiles.sizing import Point
 
 Style = Literal["normal", "picture", "pixels", "mild", "ones", "large"]
 STYLES: tuple[Style, ...] = ("normal", "picture", "pixels", "mild", "ones")

@@ -7,7 +7,7 @@ Its uint8-by-uint8 kernels are exact, so the weights and their zero points are m
 import numpy as np
 
 from trtready.graph import Model, Node, Value, dtypes
-from trtready.graph.cut import cut
+from trtready.graph.clone import clone
 from trtready.graph.tensor import Tensor
 
 _OPERANDS = {
@@ -23,9 +23,10 @@ _OPERANDS = {
 
 
 def without_saturation(model: Model) -> Model:
+    """Return a copy with uint8 weights in the products that may saturate, or the model itself if it has none."""
     if not any(map(_may_saturate, model.graph.walk())):
         return model
-    twin = cut(model)
+    twin = clone(model).model
     for node in filter(_may_saturate, list(twin.graph.walk())):
         for place in _OPERANDS[node.op][:2]:
             node.set_input(place, _unsigned(twin, node.optional(place)))

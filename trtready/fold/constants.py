@@ -11,6 +11,7 @@ from trtready.fold import kernels
 from trtready.graph import Model, Node, Value, dtypes, is_random, schemas
 from trtready.graph.dims import bounds
 from trtready.graph.dtypes import Array
+from trtready.graph.operators import QUANTISERS
 from trtready.graph.tensor import LARGE, Extent, Tensor
 
 MOST_GROWTH = 1 << 20
@@ -18,7 +19,6 @@ MOST_TOTAL_GROWTH = 1 << 26
 MOST_FORCED = 1 << 30
 _DEFERRED_BYTES = 1 << 20
 _DEEPEST_RECIPE = 4
-_QUANTISERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Constants:
         for value in node.inputs:
             if value is not None and value.tensor is None:
                 return None
-        if node.subgraphs or is_random(node) or (node.op in _QUANTISERS and not force):
+        if node.subgraphs or is_random(node) or (node.op in QUANTISERS and not force):
             return None
         if any(value.container or not value.dtype for value in node.outputs) or not _is_well_typed(node):
             return None

@@ -14,7 +14,6 @@ from trtready.graph.save import write_node
 from trtready.shapes.operators.indexing import python_slice
 
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
-_PLAIN_TYPES = dtypes.INTEGERS | dtypes.FLOATS | {dtypes.BOOL}
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -72,7 +71,7 @@ def quick_kernel(node: Node) -> Callable[..., Any] | None:
     if node.op in RESHAPES:
         return lambda x, *_: x.reshape(shape)
     match node.op:
-        case "Cast" if {node[0].dtype, attrs["to"]} <= _PLAIN_TYPES:
+        case "Cast" if {node[0].dtype, attrs["to"]} <= dtypes.PLAIN:
             return lambda x: x
         case "Transpose":
             return lambda x: x.transpose(attrs.get("perm") or None)

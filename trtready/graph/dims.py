@@ -6,7 +6,9 @@ Expressions are interned, so `==` is identity and proves equality. Inequality pr
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
 from typing import Literal, TypeAlias
 
 Bound: TypeAlias = int | float
@@ -415,6 +417,41 @@ _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "broadcast": broadcast,
     "or": unless_zero,
 }
+
+
+_ON_NUMBERS: dict[str, Callable[[int, int], int]] = {
+    "//": operator.floordiv,
+    "min": min,
+    "max": max,
+    "broadcast": lambda a, b: b if a == 1 else a,
+    "or": lambda a, b: a or b,
+}
+
+
+def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int | None:
+    """Return a dimension's value at the given sizes of its symbols, or None if they do not settle it."""
+    try:
+        return size_at(dim, sizes)
+    except (KeyError, ZeroDivisionError):
+        return None
+
+
+def size_at(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
+    """Return the value of a dimension that the given sizes are known to settle."""
+    if isinstance(dim, int):
+        return dim
+    total = 0
+    for monomial, factor in dim.terms.items():
+        for atom in monomial:
+            factor *= _atom_at(atom, sizes)
+        total += factor
+    return total
+
+
+def _atom_at(atom: Atom, sizes: Mapping[Symbol, int]) -> int:
+    if not isinstance(atom, Symbol):
+        return reduce(_ON_NUMBERS[atom.kind], [size_at(arg, sizes) for arg in atom.args])
+    return sizes[atom] if atom in sizes or atom.value is None else size_at(atom.value, sizes)
 
 
 def _rebuild(dim: Expr, leaf: Callable[[Symbol], Dim], inner: Callable[[Dim], Dim]) -> Dim:

@@ -31,8 +31,14 @@ FLOATS = frozenset({BFLOAT16, FLOAT16, FLOAT, DOUBLE})
 SIGNED = frozenset({INT8, INT16, INT32, INT64})
 UNSIGNED = frozenset({UINT8, UINT16, UINT32, UINT64})
 INTEGERS = SIGNED | UNSIGNED
+HALVES = frozenset({FLOAT16, BFLOAT16})
+PLAIN = INTEGERS | FLOATS | {BOOL}
+"""The types that arithmetic is defined on: no strings, complex numbers or types for quantised storage."""
 BY_SCHEMA_NAME: dict[str, int] = {f"tensor({key.lower()})": code for key, code in TensorProto.DataType.items()}
 KNOWN = frozenset(BY_SCHEMA_NAME.values()) - {UNKNOWN}
+
+EXACT_IN_FLOAT = 1 << 24
+"""Every whole number up to this one is exact in float32."""
 
 _PACKED_BITS = {"INT2": 2, "UINT2": 2, "INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
 

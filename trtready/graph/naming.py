@@ -1,7 +1,8 @@
 """Give every node, tensor and dimension a name that means one thing."""
 
-from trtready.graph import Graph, Model, Node, Value, schemas
+from trtready.graph import Graph, Model, Value, schemas
 from trtready.graph.dims import Dim, Expr, Symbol, as_symbol, resolve, spell
+from trtready.graph.edit import Editor
 
 _LONGEST_EXPRESSION = 120
 
@@ -29,8 +30,9 @@ def assign_names(model: Model) -> list[Value]:
     """
     main = model.graph
     graphs = list(main.graphs())
-    for graph in graphs:
-        _own_outputs(graph, model.output_names if graph is main else None)
+    with Editor(model) as edit:
+        for graph in graphs:
+            _own_outputs(edit, graph, model.output_names if graph is main else None)
     for value, name in zip(main.outputs, model.output_names, strict=True):
         value.name = name
     settled = {*main.inputs, *main.outputs}
@@ -55,7 +57,8 @@ def assign_names(model: Model) -> list[Value]:
     return constants
 
 
-def _own_outputs(graph: Graph, names: list[str] | None) -> None:
+def _own_outputs(edit: Editor, graph: Graph, names: list[str] | None) -> None:
+    """Put an Identity before each output that is an input, a constant, an outer value or another output."""
     made = {value for node in graph.nodes for value in node.outputs}
     outputs = graph.outputs
     for index, value in enumerate(outputs):
@@ -63,12 +66,9 @@ def _own_outputs(graph: Graph, names: list[str] | None) -> None:
         if value in made:
             made.remove(value)
         elif not (names and value.name == name and value in graph.inputs):
-            node = Node("Identity", [value])
-            node.origin, node.dirty = (name or value.name, "Identity"), False
-            copy = outputs[index] = node.output
-            copy.dtype, copy.shape, copy.container = value.dtype, value.shape, value.container
-            copy.items, copy.from_data, copy.depth = value.items, value.from_data, value.depth
-            graph.nodes.append(node)
+            place = edit.at_end(graph, (name or value.name, "Identity"))
+            outputs[index] = place.add_like(value, "Identity", value)
+            outputs[index].items = value.items
     graph.exit.set_inputs(outputs)
 
 

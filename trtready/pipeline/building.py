@@ -8,11 +8,11 @@ from pathlib import Path
 from trtready.backends.tensorrt.builder import Built, Fault, Parsed, Port, Progress
 from trtready.backends.tensorrt.compat import RENAMED
 from trtready.graph import Node, Value, dtypes
+from trtready.graph.dims import evaluate
 from trtready.pipeline import repro
 from trtready.pipeline.graph_stage import Work
 from trtready.pipeline.isolate import isolate, part_of, profiles_of
 from trtready.pipeline.job import ENGINE, Job
-from trtready.profiles.sizing import evaluate
 from trtready.repairs.sizes import unbounded_sizes
 from trtready.report.findings import Blocker, ShapeRange, Stage
 from trtready.rewrite.findings import blocker_at

@@ -14,13 +14,14 @@ from trtready.checks.excuses import Ruling
 from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.runnable import Runnable
 from trtready.graph import Model, Node, dtypes
-from trtready.graph.dtypes import Array
+from trtready.graph.dtypes import HALVES, Array
 from trtready.graph.naming import assign_names
+from trtready.graph.operators import MOVERS, names
 from trtready.pipeline.checks import Checks
 from trtready.pipeline.describe import describe_model
 from trtready.pipeline.repair_check import GIVE_INPUTS, check_repairs
 from trtready.pipeline.trials import Evidence
-from trtready.precision import HALVES, TYPES, benefits_from_half, is_real, ranges
+from trtready.precision import TYPES, benefits_from_half, is_real, ranges
 from trtready.precision.needs import Reasons
 from trtready.precision.plan import Conversion, boundary_types, widened
 from trtready.precision.retype import retyped
@@ -28,8 +29,6 @@ from trtready.precision.search import fewest
 from trtready.profiles.cost import multiply_adds, volume
 from trtready.report.findings import Blocker, Stage
 from trtready.report.precision import Kept, Precision
-from trtready.target.limit import names
-from trtready.target.types import MOVERS
 
 _ARITHMETIC: dict[str | None, Arithmetic] = {"fp16": "float16", "bf16": "bfloat16"}
 _DECIDERS = names("ArgMax ArgMin Greater GreaterOrEqual Hardmax Less LessOrEqual NonMaxSuppression TopK")

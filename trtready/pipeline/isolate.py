@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from trtready.backends.tensorrt.faults import Fault
 from trtready.graph import Model, Node, Value, dims, dtypes
-from trtready.graph.cut import ancestors, cut, reads
+from trtready.graph.clone import clone
 from trtready.graph.save import serialise
+from trtready.graph.walk import reads, upstream
 from trtready.pipeline.graph_stage import Work
 from trtready.pipeline.job import Job
 from trtready.profiles.cost import volume
@@ -24,7 +25,7 @@ def part_of(work: Work, nodes: Sequence[Node]) -> Model:
     read = dict.fromkeys(value for node in nodes for value in reads(node))
     ends = [value.name for node in nodes for value in node.outputs if value not in read and _can_cross(value)]
     starts = {value.name for value in read if value.node not in inside and _can_cross(value) and value.items is None}
-    part = cut(work.model, ends or [nodes[-1].output.name], starts)
+    part = clone(work.model, ends or [nodes[-1].output.name], starts).model
     part.input_dims = {}
     return part
 
@@ -65,7 +66,7 @@ def isolate(job: Job, work: Work, fault: Fault) -> list[Node]:
     nodes = work.model.graph.nodes
     if len(nodes) > 1:
         nodes = nodes[: 1 + bisect.bisect_left(range(1, len(nodes)), True, key=lambda count: fails(nodes[:count]))]
-        needed = ancestors(nodes[-1].outputs)
+        needed = upstream(nodes[-1].outputs)
         if len(needed) < len(nodes) and fails(line := [node for node in nodes if node in needed]):
             nodes = line
         nodes = nodes[bisect.bisect_left(range(1, len(nodes)), True, key=lambda start: not fails(nodes[start:])) :]

@@ -8,10 +8,10 @@ from trtready.backends.onnxruntime import RunError
 from trtready.checks.compare import compare_all
 from trtready.checks.inputs import Arrays, Feed
 from trtready.graph import Node
+from trtready.graph.dims import evaluate
 from trtready.pipeline.checks import Checks
 from trtready.pipeline.rows import check_rows
 from trtready.pipeline.trials import Evidence, Running, feeds_to_try
-from trtready.profiles.sizing import evaluate
 from trtready.report.findings import Blocker, OutputError, Repair, Stage
 from trtready.rewrite.findings import blocker_at
 

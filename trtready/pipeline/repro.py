@@ -11,9 +11,9 @@ from trtready.checks.inputs import to_polygraphy
 from trtready.checks.locate import FirstDifference
 from trtready.checks.runnable import Runnable
 from trtready.graph import Model, Node, dtypes
-from trtready.graph.cut import ancestors, reads
 from trtready.graph.dtypes import Array
 from trtready.graph.save import save
+from trtready.graph.walk import reads, upstream
 from trtready.pipeline.graph_stage import Work
 from trtready.pipeline.job import Job
 from trtready.report.findings import Profile
@@ -23,7 +23,7 @@ FOLDER = "repro"
 
 def rules_behind(work: Work, node: Node, parting: FirstDifference | None) -> list[str]:
     """The repairs that made or changed the nodes between the last tensors that agree and the first that does not."""
-    inside = {node} | (ancestors(reads(node), parting.frontier) if parting else set())
+    inside = {node} | (upstream(reads(node), parting.frontier) if parting else set())
     members = [n for n in work.model.graph.nodes if n in inside]
     members += [inner for member in members for graph in member.subgraphs for inner in graph.walk()]
     names = {member.origin[0] for member in members}

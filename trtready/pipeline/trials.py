@@ -12,7 +12,7 @@ from trtready.checks.runnable import Runnable
 from trtready.checks.samples import STYLES, Sampler
 from trtready.checks.variants import uses_type
 from trtready.graph import Model, dtypes
-from trtready.graph.cut import tensors_of
+from trtready.graph.walk import tensors_of
 from trtready.pipeline.job import Job
 from trtready.profiles.cost import bytes_of
 from trtready.profiles.sizing import Sizing

@@ -1,11 +1,10 @@
 """Half precision as types in the graph: measure ranges, choose each node's type, and write the casts."""
 
 from trtready.graph import Node, Value, dtypes
-from trtready.target.limit import names
+from trtready.graph.operators import names
 
 TYPES = {"fp32": dtypes.FLOAT, "fp16": dtypes.FLOAT16, "bf16": dtypes.BFLOAT16}
-HALVES = frozenset({dtypes.FLOAT16, dtypes.BFLOAT16})
-REALS = HALVES | {dtypes.FLOAT}
+REALS = dtypes.HALVES | {dtypes.FLOAT}
 
 PRODUCTS = names("Attention Conv ConvTranspose Einsum GRU Gemm LSTM MatMul RNN")
 """The operators that half precision is for."""

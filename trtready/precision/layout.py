@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from trtready.graph import Node, Value
+from trtready.graph.operators import names
 from trtready.precision import PRODUCTS, benefits_from_half, is_real, reals
 from trtready.precision.needs import Reasons
-from trtready.target.limit import names
 
 _FUSED = names(
     "Abs Add Clip Div Erf Exp Log Max Min Mul Neg Pow Reciprocal ReduceMax ReduceMean ReduceSum Relu Sigmoid Softplus "

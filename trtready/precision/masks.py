@@ -3,18 +3,20 @@
 import numpy as np
 
 from trtready.graph import Model, Node, Value, dtypes
+from trtready.graph.edit import Editor, origin_of
+from trtready.graph.operators import MOVERS, names
 from trtready.precision.ranges import Range, Ranges
-from trtready.target.limit import names
-from trtready.target.types import MOVERS
 
 _CARRIERS = MOVERS | names("Add Cast Max Min Mul Where")
 _APPLIERS = {"Add": (0, 1), "Max": (0, 1), "Where": (1, 2)}
+"""The operators that apply a mask, with the positions that the mask and the scores may have."""
 _MOST_MASKS = 4
 _SCORE_ROOM = 16
+"""How many times larger than measured the scores may grow before a raised mask stops hiding them."""
 
 
 def spread_fills(model: Model, ranges: Ranges, limit: float) -> None:
-    """A tensor that can hold a fill value gets it into its range, even if the inputs happened to mask nothing."""
+    """Widen the range of each tensor that can hold a mask's fill, even if the inputs happened to mask nothing."""
     fills: dict[Value, float] = {}
     for node in model.graph.walk():
         if node.op == "ConstantOfShape" and "value" in node.attrs:
@@ -37,35 +39,52 @@ def fit_masks(model: Model, ranges: Ranges, limit: float, floor: float) -> int:
     A fill that is added swallows its score, so that a row that is all masked is uniform. One more Max keeps that so.
     """
     raised: dict[tuple[Value, int], Value] = {}
-    for graph in model.graph.graphs():
-        before: dict[Node, list[Node]] = {}
-        for softmax in (node for node in graph.nodes if node.op == "Softmax"):
-            found = _chain(softmax[0], ranges, limit, set(graph.nodes) if graph is not model.graph else None)
-            if found is None:
-                continue
-            scores, steps = found
-            sites = [(node, index) for node, index in steps if index is not None]
-            if not 0 < len(sites) <= _MOST_MASKS or scores.top * _SCORE_ROOM * len(sites) > -floor:
-                continue
-            absorbs = any(node.op == "Add" and (span := ranges.of(node[i])) and span.low < floor for node, i in sites)
-            for node, index in sites:
-                mask, key = node[index], (node[index], len(sites))
-                if key not in raised or (graph is not model.graph and not mask.tensor):
-                    raised[key] = _raise(model, mask, floor / len(sites), before.setdefault(node, []))
-                    ranges[raised[key]] = Range(-1, 1)
-                node.set_input(index, raised[key])
-            if absorbs:
-                softmax.set_input(0, _raise(model, softmax[0], floor / len(sites) / 2, before.setdefault(softmax, [])))
-            bare = Range(-max(scores.top, 1), max(scores.top, 1))
-            ranges.update(dict.fromkeys([softmax[0], *(node.output for node, _ in steps)], bare))
-        graph.nodes = [made for node in graph.nodes for made in (*before.get(node, ()), node)]
+
+    def at_least(edit: Editor, value: Value, least: float, reader: Node) -> Value:
+        if (content := value.const) is not None:
+            return model.constant(np.asarray(np.maximum(content, np.float32(least))), value.name)
+        return edit.before(reader, origin_of(value, "Max")).add_like(value, "Max", value, np.float32(least))
+
+    def fit(edit: Editor, softmax: Node, own: set[Node] | None) -> None:
+        found = _chain(softmax[0], ranges, limit, own)
+        if found is None:
+            return
+        scores, steps = found
+        sites = [(node, index) for node, index in steps if index is not None]
+        if not 0 < len(sites) <= _MOST_MASKS or scores.top * _SCORE_ROOM * len(sites) > -floor:
+            return
+        added = (ranges.of(node[index]) for node, index in sites if node.op == "Add")
+        swallows = any(span and span.low < floor for span in added)
+        share = floor / len(sites)
+        for node, index in sites:
+            mask = node[index]
+            key = mask, len(sites)
+            # What was computed for another graph may be out of scope in this subgraph.
+            if key not in raised or (own is not None and not mask.tensor):
+                raised[key] = at_least(edit, mask, share, node)
+                ranges[raised[key]] = Range(-1, 1)
+            node.set_input(index, raised[key])
+        if swallows:
+            softmax.set_input(0, at_least(edit, softmax[0], share / 2, softmax))
+        bare = Range(-max(scores.top, 1), max(scores.top, 1))
+        ranges.update(dict.fromkeys([softmax[0], *(node.output for node, _ in steps)], bare))
+
+    with Editor(model) as edit:
+        for graph in model.graph.graphs():
+            own = None if graph is model.graph else set(graph.nodes)
+            for softmax in graph.nodes:
+                if softmax.op == "Softmax":
+                    fit(edit, softmax, own)
     return len(raised)
 
 
 def _chain(
     value: Value, ranges: Ranges, limit: float, own: set[Node] | None, depth: int = 12
 ) -> tuple[Range, list[tuple[Node, int | None]]] | None:
-    """The range of the bare scores behind this value, and the nodes on the way, each with the place of its mask."""
+    """Return the range of the unmasked scores behind a value, and the nodes on the way, each with its mask's position.
+
+    In a subgraph, `own` holds its nodes, which the search does not leave.
+    """
     span, node = ranges.of(value), value.node
     if span is None or span.high > limit or value.tensor:
         return None
@@ -76,20 +95,10 @@ def _chain(
     if node.op in ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"):
         found = _chain(node[0], ranges, limit, own, depth - 1)
         return found and (found[0], [*found[1], (node, None)])
-    places = _APPLIERS.get(node.op, ()) if len(node.inputs) <= 3 - (node.op != "Where") else ()
+    places = _APPLIERS.get(node.op, ()) if node.op == "Where" or len(node.inputs) <= 2 else ()
     for at, other in zip(places, reversed(places), strict=True):
         mask = ranges.of(node[other])
         if mask and (found := _chain(node[at], ranges, limit, own, depth - 1)):
             bare = mask.high if mask.top > limit else mask.top
             return Range(0, found[0].top + bare), [*found[1], (node, other if mask.top > limit else None)]
     return None
-
-
-def _raise(model: Model, mask: Value, floor: float, nodes: list[Node]) -> Value:
-    if (content := mask.const) is not None:
-        return model.constant(np.asarray(np.maximum(content, np.float32(floor))), mask.name)
-    node = Node("Max", [mask, model.constant(np.array(floor, np.float32))])
-    node.origin, node.dirty = (mask.node.origin if mask.node else (mask.name, "Max")), False
-    node.output.dtype, node.output.shape, node.output.from_data = mask.dtype, mask.shape, mask.from_data
-    nodes.append(node)
-    return node.output

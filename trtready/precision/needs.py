@@ -1,17 +1,19 @@
 """Which nodes need float32, and why."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 import ml_dtypes
 
 from trtready.graph import Model, Node, Value, dtypes, is_random, schemas
+from trtready.graph.clone import copy_facts
+from trtready.graph.operators import MOVERS, QUANTISERS, names
+from trtready.graph.walk import reach
 from trtready.precision import PRODUCTS, benefits_from_half, has_compute_type, is_real, reals
 from trtready.precision.ranges import Ranges
 from trtready.target import Target
-from trtready.target.limit import names
-from trtready.target.types import MOVERS, QUANTISERS
+from trtready.target.types import is_misbuilt_in
 
 HEADROOM = 8
 """How many times larger than measured a tensor may grow before it overflows."""
@@ -29,9 +31,8 @@ _EXACT = names(
 )
 _BOXES = names("NonMaxSuppression RoiAlign MaxRoiPool")
 _COORDINATE_OPERANDS = {"Resize": (1, 2), "GridSample": (1,), "Range": (0, 1, 2), "OneHot": (0, 1), "DeformConv": (2,)}
-# TensorRT misreads or fails to build these, as it does any recurrent layer with lengths.
-_MISBUILT = {dtypes.FLOAT16: names("Mean"), dtypes.BFLOAT16: names("ConvTranspose GRU Mean")}
 _LARGE_OFFSET = 16
+"""A guess from detection models: an offset or scale this large, after the last product, places a box."""
 
 
 @dataclass(frozen=True)
@@ -52,26 +53,24 @@ class Format:
 def can_compute(node: Node, dtype: int, opset: int, target: Target) -> bool:
     """Whether ONNX, up to that opset, and TensorRT both take the node with all its real operands in this type."""
     found = schemas.signature(node.op, opset)
-    if found is None or node.op in _MISBUILT.get(dtype, ()):
-        return False
-    if dtype in _MISBUILT and node.op in ("GRU", "LSTM", "RNN") and node.optional(4):
+    if found is None or is_misbuilt_in(node, dtype):
         return False
     variables = [found.input_variable(index) for index in range(len(node.inputs)) if has_compute_type(node, index)]
     variables += [found.output_variable(index) for index, value in enumerate(node.outputs) if is_real(value)]
     if any(dtype not in found.allowed.get(name, (dtype,)) for name in variables):
         return False
-    probe = Node(
-        node.op, [value and _like(value, dtype, Value()) for value in node.inputs], node.attrs, len(node.outputs)
-    )
-    for old, new in zip(node.outputs, probe.outputs, strict=True):
-        _like(old, dtype, new)
-    return set(target.refusals(probe)) <= set(node.refusals or ())
+    return set(target.refusals(_stand_in(node, dtype))) <= set(node.refusals or ())
 
 
-def _like(old: Value, dtype: int, new: Value) -> Value:
-    new.dtype, new.shape, new.tensor, new.items = dtype if is_real(old) else old.dtype, old.shape, old.tensor, old.items
-    new.node, new.from_data, new.depth, new.span = new.node or old.node, old.from_data, old.depth, old.span
-    return new
+def _stand_in(node: Node, dtype: int) -> Node:
+    """Return a node outside the graph that is like this one, with its real operands and results in `dtype`."""
+    operands = [value and copy_facts(value, Value(node=value.node)) for value in node.inputs]
+    twin = Node(node.op, operands, node.attrs, len(node.outputs))
+    for old, new in zip(node.outputs, twin.outputs, strict=True):
+        copy_facts(old, new)
+    for value in filter(is_real, (*twin, *twin.outputs)):
+        value.dtype = dtype
+    return twin
 
 
 def asked_for(nodes: Iterable[Node], pattern: str) -> list[Node]:
@@ -157,13 +156,13 @@ def coordinates(nodes: Sequence[Node]) -> Iterator[Node]:
             if node.op != "Resize":
                 yield node
     makers = (value.node for value in seeds)
-    yield from _reach(makers, lambda node: (value.node for value in node if is_real(value)), lambda n: not _mixes(n))
+    yield from reach(makers, lambda node: (value.node for value in node if is_real(value)), lambda n: not _mixes(n))
 
 
 def _placed_boxes(model: Model, nodes: Sequence[Node], counted: dict[Node, None], ranges: Ranges) -> Iterator[Node]:
     """After the last product, a large offset or scale is an anchor, a stride or an image's size."""
     products = (node for node in model.graph.walk() if _mixes(node) or node.subgraphs)
-    early = set(_reach(products, lambda node: (value.node for value in node)))
+    early = set(reach(products, lambda node: (value.node for value in node)))
     placing = (
         node
         for node in nodes
@@ -174,7 +173,7 @@ def _placed_boxes(model: Model, nodes: Sequence[Node], counted: dict[Node, None]
             for value in filter(is_real, node)
         )
     )
-    return _reach(placing, _real_readers)
+    return reach(placing, _real_readers)
 
 
 def _guarded(nodes: Sequence[Node], ranges: Ranges, half: Format) -> Iterator[Node]:
@@ -186,7 +185,7 @@ def _guarded(nodes: Sequence[Node], ranges: Ranges, half: Format) -> Iterator[No
         if node.op in ("Add", "Max", "Clip", "Where")
         and any(v.tensor and (span := ranges.of(v)) and 0 < span.top < half.least for v in filter(is_real, node))
     }
-    return _reach(guards, lambda node: _real_readers(node) if node in guards or node.op in passing else (), _is_cheap)
+    return reach(guards, lambda node: _real_readers(node) if node in guards or node.op in passing else (), _is_cheap)
 
 
 def _is_cheap(node: Node) -> bool:
@@ -195,17 +194,3 @@ def _is_cheap(node: Node) -> bool:
 
 def _real_readers(node: Node) -> Iterator[Node]:
     return (reader for value in node.outputs if is_real(value) for reader in value.consumers() if reader.outputs)
-
-
-def _reach(
-    start: Iterable[Node | None],
-    neighbours: Callable[[Node], Iterable[Node | None]],
-    admits: Callable[[Node], bool] = lambda _: True,
-) -> Iterator[Node]:
-    seen, pending = set(), list(start)
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen and admits(node):
-            seen.add(node)
-            yield node
-            pending += neighbours(node)

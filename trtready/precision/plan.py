@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from trtready.graph import Model, Node, Value, dtypes, schemas
-from trtready.precision import HALVES, is_real, layout, masks, needs, reals
+from trtready.graph.dtypes import HALVES
+from trtready.precision import is_real, layout, masks, needs, reals
 from trtready.precision.needs import Format, Reasons
 from trtready.precision.ranges import Ranges
 from trtready.precision.retype import Converted, retyped

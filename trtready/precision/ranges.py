@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from trtready.graph import Graph, Model, Node, Value, dtypes
+from trtready.graph.clone import clone
 from trtready.graph.dtypes import Array
-from trtready.precision.retype import retyped
-from trtready.target.limit import names
+from trtready.graph.edit import Editor, Place
+from trtready.graph.operators import names
 
 OUTPUT = "trtready::ranges"
 _SAME_ELEMENTS = names("Expand Flatten Identity Reshape Squeeze Tile Transpose Unsqueeze")
@@ -16,20 +17,22 @@ _PIECE = 1 << 22
 
 
 class Range(NamedTuple):
-    """Infinities and NaN count as 0, since half precision holds them as they are."""
+    """A tensor's least and greatest element. Infinities and NaN count as 0, since half precision holds them too."""
 
     low: float
     high: float
 
     @property
     def top(self) -> float:
+        """The greatest magnitude."""
         return max(-self.low, self.high)
 
 
 class Ranges(dict[Value, Range]):
-    """A computed value is missing if it was empty, or lay in a branch or loop that did not run."""
+    """The measured ranges. A computed value has none if it was empty, or lay in a branch or loop that did not run."""
 
     def of(self, value: Value) -> Range | None:
+        """Return a value's range. A constant's is computed here, and a reshaped tensor has that of its source."""
         if value not in self and value.tensor is not None:
             self[value] = _of_constant(value.tensor.numpy().reshape(-1))
         while value not in self and (node := value.made_by(*_SAME_ELEMENTS)):
@@ -49,88 +52,87 @@ def _of_constant(array: Array) -> Range:
 
 
 class Probe:
-    """`model` is a copy with one output: for each value, its greatest element and its negated least."""
+    """A copy of a model that measures itself, and the means to read its results."""
 
     def __init__(self, model: Model) -> None:
         model.graph.prune()
-        self.model = retyped(model, {}, {})
-        self._originals = dict(zip(_values(self.model.graph), _values(model.graph), strict=True))
-        self._measured, result = self._measure(self.model.graph)
+        self.model, twins = clone(model)
+        """The copy. Its one output holds a pair for each value: its greatest element and its negated least."""
+        self._originals = {twin: original for original, twin in twins.items()}
+        with Editor(self.model) as edit:
+            self._measured, result = _measure(edit, self.model.graph)
         self.model.graph.exit.set_inputs([result])
         self.model.output_names = [OUTPUT]
 
     def read(self, results: Iterable[Array]) -> Ranges:
+        """Return the ranges over the outputs of several runs, keyed by the values of the original model."""
         ends = np.fmax.reduce([result.reshape(-1, 2) for result in results]).astype(float)
         seen = ~np.isneginf(ends).all(axis=1)
         ends = np.where(np.isfinite(ends), ends.clip(0), 0).tolist()
         rows = zip(self._measured, seen, ends, strict=False)
         return Ranges({self._originals[value]: Range(-below, above) for value, ran, (above, below) in rows if ran})
 
-    def _measure(self, graph: Graph) -> tuple[list[Value], Value]:
-        nodes: list[Node] = []
-        measured: list[Value] = []
-        parts: list[Value] = []
 
-        def watch(value: Value) -> None:
-            if value.dtype != dtypes.FLOAT or value.container or value.made_by(*_SAME_ELEMENTS):
-                return
-            readers = value.consumers()
-            high, low = (self._call(nodes, op, value, keepdims=0) for op in ("ReduceMax", "ReduceMin"))
-            ends = [self._call(nodes, "Reshape", end, np.array([1])) for end in (high, self._call(nodes, "Neg", low))]
-            parts.append(self._call(nodes, "Concat", *ends, axis=0))
-            measured.append(value)
-            # Any number to the power 0 is 1. Its readers now wait for the measurement, so the tensor can then be freed.
-            one = self._call(nodes, "Pow", self._call(nodes, "Add", high, low), np.float32(0))
-            passed_on = self._call(nodes, "Mul", value, one)
-            for reader in readers:
-                reader.set_inputs([passed_on if operand is value else operand for operand in reader.inputs])
+def _measure(edit: Editor, graph: Graph) -> tuple[list[Value], Value]:
+    """Add the measurements to a graph. Return the values measured, and the vector that holds their pairs."""
+    measured: list[Value] = []
+    parts: list[Value] = []
 
-        for value in graph.inputs:
-            watch(value)
-        for node in graph.nodes:
-            nodes.append(node)
-            results = list(node.outputs)
-            if node.op in ("If", "Loop", "Scan"):
-                inner, part = self._bring_out(node, nodes)
-                measured += inner
-                parts.append(part)
-            for value in results:
-                watch(value)
-        graph.nodes = nodes
-        # A last pair that belongs to no value keeps the result from being empty.
-        return measured, self._call(nodes, "Concat", *parts, _unseen(1), axis=0)
+    def watch(values: list[Value]) -> None:
+        for value in values:
+            if value.dtype == dtypes.FLOAT and not value.container and not value.made_by(*_SAME_ELEMENTS):
+                measured.append(value)
+                parts.append(_pair(edit, value))
 
-    def _bring_out(self, node: Node, nodes: list[Node]) -> tuple[list[Value], Value]:
-        """Give the node one more output: the taken branch's measurements, or a row for each pass of the loop."""
-        found = [(graph, *self._measure(graph)) for graph in node.subgraphs]
-        values = [value for _, measured, _ in found for value in measured]
-        before = 0
-        for graph, measured, result in found:
-            after = len(values) - before - len(measured)
-            result = self._call(graph.nodes, "Concat", _unseen(before), result, _unseen(after), axis=0)
-            graph.exit.set_inputs([*graph.outputs, result])
-            before += len(measured)
-        node.outputs.append(rows := Value(dtype=dtypes.FLOAT, node=node))
-        for name in ("scan_output_axes", "scan_output_directions"):
-            if name in node.attrs:
-                node.attrs[name] = (*node.attrs[name], 0)
-        rows = self._call(nodes, "Reshape", rows, np.array([-1, 2 * len(values) + 2]))
-        rows = self._call(nodes, "Concat", rows, _unseen(len(values) + 1)[None], axis=0)
-        most = self._call(nodes, "ReduceMax", rows, np.array([0]), keepdims=0)
-        return values, self._call(nodes, "Slice", most, np.array([0]), np.array([-2]))
+    watch(graph.inputs)
+    for node in graph.nodes:
+        results = list(node.outputs)
+        if node.op in ("If", "Loop", "Scan"):
+            inner, part = _bring_out(edit, node)
+            measured += inner
+            parts.append(part)
+        watch(results)
+    # A last pair that belongs to no value keeps the result from being empty.
+    return measured, _join(edit.at_end(graph), *parts, _unseen(1))
 
-    def _call(self, nodes: list[Node], op: str, *operands: Value | Array | np.float32, **attrs: int) -> Value:
-        inputs = [v if isinstance(v, Value) else self.model.constant(np.asarray(v)) for v in operands]
-        nodes.append(Node(op, inputs, dict(attrs)))
-        nodes[-1].output.dtype = dtypes.FLOAT
-        return nodes[-1].output
+
+def _pair(edit: Editor, value: Value) -> Value:
+    place = edit.after(value)
+    high = place.add("ReduceMax", value, keepdims=0)
+    low = place.add("ReduceMin", value, keepdims=0)
+    pair = _join(place, place.add("Reshape", high, [1]), place.add("Reshape", place.add("Neg", low), [1]))
+    # Any number to the power 0 is 1. The value's readers now wait for the measurement, so it can be freed after them.
+    one = place.add("Pow", place.add("Add", high, low), np.float32(0))
+    edit.reroute(value, place.add_like(value, "Mul", value, one))
+    return pair
+
+
+def _bring_out(edit: Editor, node: Node) -> tuple[list[Value], Value]:
+    """Give the node one more output: the taken branch's measurements, or a row for each pass of the loop."""
+    found = [(graph, *_measure(edit, graph)) for graph in node.subgraphs]
+    values = [value for _, measured, _ in found for value in measured]
+    before = 0
+    for graph, measured, result in found:
+        after = len(values) - before - len(measured)
+        graph.exit.set_inputs([*graph.outputs, _join(edit.at_end(graph), _unseen(before), result, _unseen(after))])
+        before += len(measured)
+    rows = Value(dtype=dtypes.FLOAT, node=node)
+    node.outputs.append(rows)
+    for name in ("scan_output_axes", "scan_output_directions"):
+        if name in node.attrs:
+            node.attrs[name] = (*node.attrs[name], 0)
+    place = edit.after(rows)
+    table = _join(place, place.add("Reshape", rows, [-1, 2 * len(values) + 2]), _unseen(len(values) + 1)[None])
+    most = place.add("ReduceMax", table, [0], keepdims=0)
+    return values, place.add("Slice", most, [0], [-2])
+
+
+def _join(place: Place, *parts: Value | Array) -> Value:
+    joined = place.add("Concat", *parts, axis=0)
+    joined.dtype = dtypes.FLOAT
+    return joined
 
 
 def _unseen(count: int) -> Array:
-    """What the reductions give for an empty tensor."""
+    """Return pairs that stand for no measurement. They are what the reductions give for an empty tensor."""
     return np.full(2 * count, -np.inf, np.float32)
-
-
-def _values(graph: Graph) -> list[Value]:
-    inputs = [value for inner in graph.graphs() for value in inner.inputs]
-    return inputs + [value for node in graph.walk() for value in node.outputs]

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 
 from trtready.graph import Model, Node, Shape, Value, dims
-from trtready.graph.dims import Dim
-from trtready.profiles.sizing import Point, evaluate
+from trtready.graph.dims import Dim, evaluate
+from trtready.profiles.sizing import Point
 
 _GUESSED_SIZE = 64
 _ELEMENT_COST = 20

@@ -1,13 +1,11 @@
 """Concrete sizes for the inputs: whether the model can run at them, and the nearest ones at which it can."""
 
 import itertools
-import operator
-from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import reduce
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from trtready.graph import Model, dims
-from trtready.graph.dims import Atom, Dim, Expr, Symbol
+from trtready.graph.dims import Dim, Expr, Symbol, evaluate
 from trtready.profiles.request import LARGEST, Shapes
 from trtready.shapes.solver import Solver
 
@@ -15,13 +13,6 @@ Point = dict[Symbol, int]
 Limits = Mapping[Symbol, tuple[int, int]]
 
 _REACH = 2048
-_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
-    "//": operator.floordiv,
-    "min": min,
-    "max": max,
-    "broadcast": lambda a, b: b if a == 1 else a,
-    "or": lambda a, b: a or b,
-}
 
 
 class Condition(NamedTuple):
@@ -35,31 +26,6 @@ class Condition(NamedTuple):
     def holds(self, point: Point) -> bool:
         result = evaluate(self.expression, point)
         return result is not None and (result == 0 if self.equal else result >= 0)
-
-
-def evaluate(dim: Dim, point: Point) -> int | None:
-    """None where the size is not settled by the inputs' sizes."""
-    try:
-        return _evaluate(dim, point)
-    except (KeyError, ZeroDivisionError):
-        return None
-
-
-def _evaluate(dim: Dim, point: Point) -> int:
-    if isinstance(dim, int):
-        return dim
-    total = 0
-    for monomial, factor in dim.terms.items():
-        for atom in monomial:
-            factor *= _evaluate_atom(atom, point)
-        total += factor
-    return total
-
-
-def _evaluate_atom(atom: Atom, point: Point) -> int:
-    if not isinstance(atom, Symbol):
-        return reduce(_FUNCTIONS[atom.kind], [_evaluate(arg, point) for arg in atom.args])
-    return point[atom] if atom in point or atom.value is None else _evaluate(atom.value, point)
 
 
 def _leaves(dim: Dim) -> Iterator[Symbol]:
@@ -87,7 +53,7 @@ class Sizing:
             self._tie(dims.as_symbol(b), a)
 
     def shapes(self, point: Point) -> Shapes:
-        return {name: [_evaluate(dim, point) for dim in shape] for name, shape in self.inputs.items()}
+        return {name: [dims.size_at(dim, point) for dim in shape] for name, shape in self.inputs.items()}
 
     def point_of(self, shapes: Shapes) -> Point:
         pairs = (pair for name, shape in self.inputs.items() for pair in zip(shape, shapes.get(name, ()), strict=False))

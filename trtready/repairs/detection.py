@@ -1,7 +1,7 @@
 """NonMaxSuppression and RoiAlign, ONNX's and mmcv's."""
 
 from trtready.graph import Node, Value, dims, dtypes
-from trtready.graph.flow import ENDLESS
+from trtready.graph.control import ENDLESS
 from trtready.repairs.shared import operands, part, size
 from trtready.repairs.shared.boxes import RoiPooling, suppress
 from trtready.repairs.shared.foreign import in_domains

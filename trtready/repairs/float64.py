@@ -5,19 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from trtready.graph import Model, Node, Value, dtypes
+from trtready.graph.operators import MOVERS, names
 from trtready.repairs.shared import derived, floor_divide
 from trtready.repairs.shared.retyping import may_retype, replace_ports, retyped
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, model_rule, rule
 from trtready.target import types
-from trtready.target.limit import names
 
 _COMPARING = names("Equal Greater GreaterOrEqual Less LessOrEqual")
-_SELECTING = types.MOVERS | names("Abs ArgMax ArgMin Clip Max Min Neg ReduceMax ReduceMin TopK Where")
+_SELECTING = MOVERS | names("Abs ArgMax ArgMin Clip Max Min Neg ReduceMax ReduceMin TopK Where")
 _ON_INTEGERS = _COMPARING | _SELECTING | names("Add Mod Sub")
 _CANCELLING = _COMPARING | names("Add Mod Sub")
 _WIDE_INTEGERS = frozenset({dtypes.INT32, dtypes.INT64, dtypes.UINT32})
-_EXACT_IN_FLOAT = 2.0**24
 _LARGEST = 2.0**62
 _DEEPEST = 8
 
@@ -75,7 +74,7 @@ def _on_integers(node: Node, op: Ops, terms: dict[Value, _Scaled]) -> list[Value
         return None
     fractions = {value: (numbers - np.rint(numbers)) / divisor for value, numbers in constants.items()}
     inexact = [value for value, fraction in fractions.items() if fraction.any()]
-    if inexact and (node.op not in ("Add", "Sub") or np.abs(constants[inexact[0]]).max() < _EXACT_IN_FLOAT):
+    if inexact and (node.op not in ("Add", "Sub") or np.abs(constants[inexact[0]]).max() < dtypes.EXACT_IN_FLOAT):
         return None
 
     def lift(value: Value) -> Value:
@@ -155,7 +154,7 @@ def _may_cancel(node: Node, model: Model) -> bool:
     if node.op not in _CANCELLING:
         return False
     raw = [_is_input(value, model, _DEEPEST) for value in node]
-    large = any(value.const is not None and (np.abs(value.const) > _EXACT_IN_FLOAT).any() for value in node)
+    large = any(value.const is not None and (np.abs(value.const) > dtypes.EXACT_IN_FLOAT).any() for value in node)
     return (all(raw) and node.op != "Add") or (any(raw) and (large or node.op == "Mod"))
 
 

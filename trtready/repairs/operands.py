@@ -3,12 +3,13 @@
 import numpy as np
 
 from trtready.graph import Graph, Model, Node, Value, dtypes
+from trtready.graph.dtypes import PLAIN
 from trtready.graph.load import claim_of
+from trtready.graph.operators import names
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Phase, model_rule, rule
 from trtready.shapes.bodies import slot_of
-from trtready.target.limit import names
-from trtready.target.operands import PLAIN, ill_typed, mixed_groups, needed_casts, types_of
+from trtready.target.operands import ill_typed, mixed_groups, needed_casts, types_of
 from trtready.target.operators import REDUCTIONS
 
 _LOGIC = {"BitwiseAnd": "And", "BitwiseNot": "Not", "BitwiseOr": "Or", "BitwiseXor": "Xor"}
@@ -126,14 +127,14 @@ def misstated_output_type(model: Model, op: Ops) -> None:
 
     A float is never cut down to a declared integer, nor a number to a declared boolean: the output keeps its type.
     """
-    for index, (name, value) in enumerate(zip(model.output_names, model.graph.outputs, strict=True)):
-        stated = claim_of(model.declared_outputs[name].type).dtype if name in model.declared_outputs else 0
-        holds = dtypes.FLOATS if value.dtype in dtypes.FLOATS else PLAIN - {dtypes.BOOL}
-        if value.dtype in PLAIN and stated in holds and stated != value.dtype and not value.container:
-            cast = Node("Cast", [value], {"to": stated}, name=f"{name}/Cast")
-            model.graph.nodes.append(cast)
-            model.graph.exit.set_input(index, cast.output)
-            op.record(name)
+    graph = model.graph
+    with op.editor() as edit:
+        for index, (name, value) in enumerate(zip(model.output_names, graph.outputs, strict=True)):
+            stated = claim_of(model.declared_outputs[name].type).dtype if name in model.declared_outputs else 0
+            holds = dtypes.FLOATS if value.dtype in dtypes.FLOATS else PLAIN - {dtypes.BOOL}
+            if value.dtype in PLAIN and stated in holds and stated != value.dtype and not value.container:
+                graph.exit.set_input(index, edit.at_end(graph).add("Cast", value, to=stated, name=f"{name}/Cast"))
+                op.record(name)
 
 
 @rule("PRelu", kind="interpretation", phase=Phase.MEND)

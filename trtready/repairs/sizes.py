@@ -1,17 +1,14 @@
 """Sizes that are computed from the contents of tensors."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
-from trtready.graph import EXIT, MOST_ITEMS, Graph, Model, Node, Value, dims, dtypes
+from trtready.graph import MOST_ITEMS, Graph, Model, Node, Value, dims, dtypes
+from trtready.graph.control import ENDLESS
+from trtready.graph.data_sizes import makes_data_size, size_operands
 from trtready.graph.dims import Symbol
-from trtready.graph.flow import (
-    ENDLESS,
-    READS_ONLY_SHAPES,
-    makes_data_size,
-    size_operands,
-)
+from trtready.graph.edit import Editor, Operand
+from trtready.graph.operators import READS_ONLY_SHAPES, names
 from trtready.repairs.resampling import unusual_resize
 from trtready.repairs.shared import lowest
 from trtready.repairs.shared.extremes import greatest
@@ -19,7 +16,6 @@ from trtready.repairs.shared.measuring import unbounded_symbols
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Phase, model_rule, rule
 from trtready.target import selection
-from trtready.target.limit import names
 
 _ONE_FOR_EACH_AXIS = ("dilations", "kernel_shape", "output_shape", "strides")
 _SIZE_ARITHMETIC = names("Add Cast Concat Div Gather Max Min Mul Neg Reshape Slice Split Squeeze Sub Unsqueeze")
@@ -61,22 +57,19 @@ def size_from_input(model: Model, op: Ops) -> None:
     It refuses a float or boolean one, and wants a range of values for an integer one. The size passes through
     a CumSum of one element, which changes nothing, but makes it a size that the engine reads as it runs.
     An integer input whose values are given with --min-shapes and --max-shapes stays a shape tensor, which is faster.
-    This form builds, and has not yet run on a GPU.
     """
     sources = _sources(model.graph)
     reached = {value for value in model.graph.inputs if value.name not in op.settings.shape_inputs}
     for node in model.graph.walk() if sources else ():
         if node.subgraphs or (node.op not in READS_ONLY_SHAPES and not reached.isdisjoint(node.inputs)):
             reached.update(node.outputs)
-    edit = _Edit(op)
-    for source in sources:
-        if source in reached and source.shape is not None and _before_fence(source) is source:
-            readers, front = source.consumers(), edit.number([0])
-            row = edit.add(source, "Unsqueeze", source, front)
-            total = edit.add(source, "CumSum", row, edit.number(0))
-            _reroute(readers, source, edit.add(source, "Squeeze", total, front))
-            op.record(source.node or source.name)
-    edit.finish()
+    with op.editor() as edit:
+        for source in sources:
+            if source in reached and source.shape is not None and _before_fence(source) is source:
+                place = edit.after(source)
+                total = place.add("CumSum", place.add("Unsqueeze", source, [0]), 0)
+                edit.reroute(source, place.add("Squeeze", total, [0]), outputs=False)
+                op.record(source.node or source.name)
 
 
 @model_rule(kind="exact", phase=Phase.SIZES)
@@ -87,65 +80,81 @@ def unbounded_size(model: Model, op: Ops) -> None:
     `--size-limit`, if that is given. A run that passes the limit gives NaN throughout its float outputs, and the
     lowest value throughout its signed integer ones. If no float output is sure to show it, the run fails too.
     """
-    edit, limit, sources = _Edit(op), op.settings.size_limit, _sources(model.graph)
+    with op.editor() as edit:
+        excesses, limited = _bound_sizes(model, op, edit)
+        excesses = [*op.excesses, *excesses]
+        if excesses:
+            _show_excess(model, op, edit, excesses, limited)
+            op.excesses.set_inputs([])
+            limit = op.settings.size_limit
+            op.note(f"Sizes that depend on data are held to {limit}. A run that needs more gives NaN, or fails.")
+
+
+def _bound_sizes(model: Model, op: Ops, edit: Editor) -> tuple[list[Value], set[Symbol]]:
+    """Put a Min after each unbounded size.
+
+    Return the flags that are true in a run that passes `--size-limit`, and the sizes that are held to it.
+    """
+    limit, sources = op.settings.size_limit, _sources(model.graph)
     loose = _unbounded_symbols(model) if sources else set()
     outermost = {*model.graph.inputs, *(value for node in model.graph.nodes for value in node.outputs)}
-    excesses, limited = list(op.excesses), set[Symbol]()
+    excesses, limited = [], set[Symbol]()
     for source in sources:
         original = _before_fence(source)
         symbols = [dims.as_symbol(dims.resolve(item)) for item in source.items or original.items or ()]
         if loose.isdisjoint(symbols) or original.name in op.settings.shape_inputs:
             continue
-        (high, terms), readers = greatest(original), source.consumers()
+        high, terms = greatest(original)
         proven = high < ENDLESS if limit is None else high <= limit and terms is None
         if not proven and (limit is None or source not in outermost):
             continue
-        most = [(math.ceil(high) if proven else limit) if symbol in loose else ENDLESS for symbol in symbols]
-        bound = edit.number(most if original.rank else most[0], original.dtype)
+        ceiling = math.ceil(high) if proven else limit
+        most = [ceiling if symbol in loose else ENDLESS for symbol in symbols]
+        place = edit.after(source)
+        bound = op.constant(most if original.rank else most[0] or 0, original.dtype)
         if proven and terms is not None:
-            bound = edit.add(source, "Mul", bound, edit.add(source, "Size", terms))
+            bound = place.add("Mul", bound, place.add("Size", terms))
         source.items = original.items = None
-        _reroute(readers, source, edit.add(source, "Min", source, bound))
+        edit.reroute(source, place.add("Min", source, bound), outputs=False)
         if not proven:
-            excesses.append(edit.add(source, "Greater", source, bound))
+            excesses.append(place.add("Greater", source, bound))
             limited.update(symbol for symbol in symbols if symbol)
         op.record(original.node or original.name)
-    edit.finish()
-    if excesses:
-        _show_excess(model, edit, excesses, limited)
-        op.excesses.set_inputs([])
-        op.note(f"Sizes that depend on data are held to {limit}. A run that needs more gives NaN, or fails.")
+    return excesses, limited
 
 
-def _show_excess(model: Model, edit: "_Edit", excesses: list[Value], limited: set[Symbol]) -> None:
-    def add(kind: str, *inputs: Value, **attrs: Any) -> Value:
-        model.graph.nodes.append(edit.node(("--size-limit", kind), kind, inputs, attrs))
-        return model.graph.nodes[-1].output
+def _show_excess(model: Model, op: Ops, edit: Editor, excesses: list[Value], limited: set[Symbol]) -> None:
+    """Overwrite the outputs of a run in which any of the flags in `excesses` is true."""
 
-    def shows(value: Value) -> bool:
+    def add(kind: str, *operands: Operand, **attrs: Any) -> Value:
+        return edit.at_end(model.graph, ("--size-limit", kind)).add(kind, *operands, **attrs)
+
+    def shows_nan(value: Value) -> bool:
+        """Whether an output is of floats, and cannot be empty for another reason than the limit."""
         found = {symbol for dim in value.shape or () for symbol in dims.symbols_of(dims.resolve(dim))}
         return value.dtype in dtypes.FLOATS and all(s.origin != "data" or s in limited for s in found)
 
-    flags = [add("Reshape", add("Cast", excess, to=dtypes.INT32), edit.number([-1])) for excess in excesses]
+    flags = [add("Reshape", add("Cast", excess, to=dtypes.INT32), [-1]) for excess in excesses]
     worst = add("ReduceMax", add("Concat", *flags, axis=0))
     outputs = model.graph.outputs
-    if not any(map(shows, outputs)):
-        # Three elements do not make pairs. The CumSum keeps the inputs from becoming shape tensors.
-        length = add("Add", add("Cast", add("CumSum", worst, edit.number(0)), to=dtypes.INT64), edit.number([2]))
-        pairs = add("Reshape", add("Expand", worst, length), edit.number([-1, 2]))
+    if not any(map(shows_nan, outputs)):
+        # Force a Reshape to fail at run time: it makes pairs of 2 elements in a good run, and of 3 in a bad one.
+        # The CumSum keeps the inputs from becoming shape tensors.
+        length = add("Add", add("Cast", add("CumSum", worst, 0), to=dtypes.INT64), [2])
+        pairs = add("Reshape", add("Expand", worst, length), [-1, 2])
         worst = add("ReduceMax", pairs, keepdims=0)
-    over = add("Cast", add("Reshape", worst, edit.number([])), to=dtypes.BOOL)
+    over = add("Cast", add("Reshape", worst, []), to=dtypes.BOOL)
     for index, value in enumerate(outputs):
         if value.dtype in dtypes.FLOATS | dtypes.SIGNED:
             mark = math.nan if value.dtype in dtypes.FLOATS else lowest(value.dtype)
-            outputs[index] = add("Where", over, edit.number(mark, value.dtype), value)
+            outputs[index] = add("Where", over, op.constant(mark, value.dtype), value)
         elif value.dtype in dtypes.UNSIGNED or value.dtype == dtypes.BOOL:
-            outputs[index] = add("Where", over, edit.number(0, value.dtype), value)
+            outputs[index] = add("Where", over, op.constant(0, value.dtype), value)
     model.graph.exit.set_inputs(outputs)
 
 
 def unbounded_sizes(model: Model) -> list[Value]:
-    """The values that `--size-limit` would bound. A builder that fails on a tensor's volume may need that."""
+    """Return the values that `--size-limit` would bound. A builder that fails on a tensor's volume may need that."""
     loose = _unbounded_symbols(model)
     held = [v for v in _sources(model.graph) if any(dims.as_symbol(dims.resolve(n)) in loose for n in v.items or ())]
     return list(map(_before_fence, held))
@@ -156,7 +165,7 @@ def _unbounded_symbols(model: Model) -> set[Symbol]:
 
 
 def _sources(graph: Graph) -> list[Value]:
-    """Where sizes enter the arithmetic on short integer vectors that ends in an operand of a node."""
+    """Return the values that sizes are computed from: the start of each chain of shape arithmetic."""
     pending = [value for node in graph.walk() for value in size_operands(node)]
     seen, found = set(pending), []
     while pending:
@@ -184,41 +193,10 @@ def _is_lookup(node: Node) -> bool:
 
 
 def _before_fence(value: Value) -> Value:
+    """Return the value that `size_from_input` passed through a CumSum to give this one, or else this one."""
     squeeze = value.made_by("Squeeze")
     total = squeeze and squeeze[0].made_by("CumSum")
     row = total and total[0].made_by("Unsqueeze")
-    return row[0] if squeeze and total and row and squeeze[-1].ints == total[1].ints == row[1].ints == [0] else value
-
-
-def _reroute(readers: list[Node], old: Value, new: Value) -> None:
-    for reader in readers:
-        if reader.op != EXIT:
-            reader.set_inputs([new if value is old else value for value in reader.inputs])
-
-
-class _Edit:
-    """New nodes, each to stand right after the value that it follows."""
-
-    def __init__(self, op: Ops) -> None:
-        self.op = op
-        self._after: dict[Value, list[Node]] = {}
-
-    def number(self, content: Any, dtype: int = dtypes.INT64) -> Value:
-        return self.op.constant(content, dtype)
-
-    def node(self, origin: tuple[str, str], kind: str, inputs: Iterable[Value], attrs: dict[str, Any]) -> Node:
-        node = Node(kind, inputs, attrs)
-        node.origin, node.rules = origin, (self.op.rule,)
-        return node
-
-    def add(self, after: Value, kind: str, *inputs: Value) -> Value:
-        node = self.node(after.node.origin if after.node else (after.name, "Input"), kind, inputs, {})
-        self._after.setdefault(after, []).append(node)
-        return node.output
-
-    def finish(self) -> None:
-        for graph in list(self.op.model.graph.graphs()) if self._after else ():
-            nodes = [new for value in graph.inputs for new in self._after.get(value, ())]
-            for node in graph.nodes:
-                nodes += [node, *(new for value in node.outputs for new in self._after.get(value, ()))]
-            graph.nodes = nodes
+    if squeeze and total and row and squeeze[-1].ints == total[1].ints == row[1].ints == [0]:
+        return row[0]
+    return value

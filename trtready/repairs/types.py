@@ -3,6 +3,7 @@
 import math
 
 from trtready.graph import Model, Node, Value, dtypes
+from trtready.graph.operators import MOVERS, names
 from trtready.repairs.shared import trailing
 from trtready.repairs.shared.integers import (
     CARRIERS,
@@ -18,12 +19,10 @@ from trtready.repairs.shared.retyping import may_retype, replace_ports, retyped
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, model_rule, rule
 from trtready.target import types
-from trtready.target.limit import names
 
 _ORDERING = names("ArgMax ArgMin Clip Greater GreaterOrEqual Less LessOrEqual Max Min ReduceMax ReduceMin TopK")
-_IN_RANGE = types.MOVERS | _ORDERING | names("ConstantOfShape If Loop MaxPool Mod OneHot Scan Sign Where")
+_IN_RANGE = MOVERS | _ORDERING | names("ConstantOfShape If Loop MaxPool Mod OneHot Scan Sign Where")
 _NEEDS_MAGNITUDE = names("ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean Resize Shrink")
-_EXACT_IN_FLOAT = 1 << 24
 _MOST_PRODUCTS = 1 << 28
 
 
@@ -39,14 +38,13 @@ def integer_boundary(model: Model, op: Ops) -> None:
         if value.dtype in wide:
             op.ranges[value] = limits(value.dtype)
     replace_ports(op, lambda value: (CARRIERS if value.tensor else wide).get(value.dtype))
-    for index, value in enumerate(model.graph.outputs):
-        if value.dtype in types.BYTES and (cast := value.made_by("Cast")) and cast[0].dtype in dtypes.INTEGERS:
-            # TensorRT does not promise to wrap a value that is out of range, so the widening does.
-            wider = Node("Cast", [value], {"to": dtypes.INT32})
-            again = Node("Cast", [wider.output], {"to": value.dtype})
-            wider.origin = again.origin = cast.origin
-            model.graph.nodes += [wider, again]
-            model.graph.exit.set_input(index, again.output)
+    with op.editor() as edit:
+        for index, value in enumerate(model.graph.outputs):
+            if value.dtype in types.BYTES and (cast := value.made_by("Cast")) and cast[0].dtype in dtypes.INTEGERS:
+                # TensorRT does not promise to wrap a value that is out of range, so the widening does.
+                place = edit.at_end(model.graph, cast.origin)
+                wider = place.add("Cast", value, to=dtypes.INT32)
+                model.graph.exit.set_input(index, place.add("Cast", wider, to=value.dtype))
 
 
 @rule(types.narrow_integers, types.storage_type, kind="exact", phase=Phase.TYPES)
@@ -153,7 +151,7 @@ def faulty_in_half_precision(node: Node, op: Ops) -> list[Value]:
 def _is_exact_in_float(op: Ops, a: Value, b: Value) -> bool:
     depth = a.dims[-1]
     largest = math.prod(max(map(abs, range_of(op, value))) for value in (a, b))
-    return isinstance(depth, int) and depth * largest <= _EXACT_IN_FLOAT
+    return isinstance(depth, int) and depth * largest <= dtypes.EXACT_IN_FLOAT
 
 
 def _multiply_and_sum(op: Ops, a: Value, b: Value) -> Value:

@@ -13,7 +13,7 @@ from trtready.fold.constants import Constants
 from trtready.fold.scope import Scope
 from trtready.fold.simplify import SIMPLIFICATIONS
 from trtready.graph import Graph, Model, Node, UnknownRank, Value, schemas
-from trtready.graph.copy import copy_node
+from trtready.graph.clone import copy_node
 from trtready.graph.load import MOST_NODES
 from trtready.rewrite import functions, opsets
 from trtready.rewrite.lookup import Lookup

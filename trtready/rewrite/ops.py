@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 import numpy as np
 
 from trtready.graph import EXIT, Graph, Model, Node, Value, dtypes, schemas
-from trtready.graph.copy import copy_graph
+from trtready.graph.clone import copy_graph
 from trtready.graph.dtypes import Array
+from trtready.graph.edit import Editor
 from trtready.graph.tensor import Tensor
 from trtready.rewrite import functions
 from trtready.rewrite.rule import Decline
@@ -161,6 +162,10 @@ class Ops:
     def rule(self) -> str:
         """The name of the rule in hand."""
         return self._driver.active[-1]
+
+    def editor(self) -> Editor:
+        """For a model rule: return an editor whose new nodes are put down to the rule."""
+        return Editor(self.model, self.rule)
 
     def record(self, place: Node | str) -> None:
         """For a model rule: it has repaired this node, or this input or output."""

@@ -93,7 +93,7 @@ def rule(
 def model_rule(*, kind: Fidelity, phase: Phase) -> Callable[[ModelFunction], ModelFunction]:
     """Register a function that sees the whole model once, as its phase starts.
 
-    It edits in place: it may put new `Node`s into `graph.nodes`, and change inputs, attributes and the boundary.
+    It edits in place: it may add nodes through `op.editor()`, and change inputs, attributes and the boundary.
     The sweep that follows infers and repairs every node that is new or marked `dirty`.
     It calls `op.record` for each place that it repairs, and cannot call operators on `op`.
     """

@@ -7,6 +7,7 @@ from onnx import AttributeProto, checker, shape_inference
 
 from trtready.graph import MOST_ITEMS, Model, Node, Shape, UnknownRank, Value, dims, dtypes, is_random, schemas
 from trtready.graph.dims import Dim, Expr
+from trtready.graph.operators import READS_ONLY_SHAPES
 from trtready.shapes import fallback
 from trtready.shapes.operators import control, elementwise, indexing, layout, linear, making, windows
 from trtready.shapes.registry import RULES, Out, Sizes, Unknown
@@ -24,7 +25,6 @@ _ATTRIBUTE_KINDS: dict[int, tuple[bool, type | tuple[type, ...]]] = {
     AttributeProto.FLOATS: (True, (int, float)),
     AttributeProto.STRING: (False, str),
 }
-_READS_ONLY_SHAPES = frozenset({"Shape", "Size"})
 
 
 def has_rule(op: str) -> bool:
@@ -47,7 +47,7 @@ def infer(node: Node, solver: Solver, model: Model, given: list[Out] | None = No
     except (*_MALFORMED, shape_inference.InferenceError, checker.ValidationError) as error:
         node.fault = f"has operands or attributes that do not fit together ({error})"
 
-    if node.op in _READS_ONLY_SHAPES and not node.fault:
+    if node.op in READS_ONLY_SHAPES and not node.fault:
         from_data = node[0].shape is None or any(map(dims.from_data, node[0].dims))
     else:
         from_data = any(value.from_data for value in node) or is_random(node) or bool(node.subgraphs)

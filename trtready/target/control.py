@@ -1,16 +1,9 @@
 """If, Loop and Scan in forms that TensorRT cannot build, and sequences and optionals."""
 
 from trtready.graph import Graph, Node, Value, dims
-from trtready.graph.flow import (
-    branches,
-    dependents,
-    makes_data_size,
-    read_by,
-    runs_to_the_end,
-    scan_outputs,
-    states,
-    trip_count,
-)
+from trtready.graph.control import branches, runs_to_the_end, scan_outputs, states, trip_count
+from trtready.graph.data_sizes import makes_data_size
+from trtready.graph.walk import downstream, reads
 from trtready.target.limit import limit
 
 _CONTAINER_OPS = """
@@ -63,7 +56,7 @@ def nested_control(node: Node) -> bool:
         if any(value.sizes is None for inner in graph.nodes if inner.op == "If" for value in inner.outputs):
             return True
         loops = [inner for inner in graph.nodes if inner.op in _LOOPS]
-        later = dependents(graph, (value for loop in loops for value in loop.outputs)) if loops[1:] else set()
+        later = downstream(graph, (value for loop in loops for value in loop.outputs)) if loops[1:] else set()
         if any(not later.isdisjoint(loop.attrs["body"].captured()) for loop in loops):
             return True
     return False
@@ -85,7 +78,7 @@ def results_of_loops(node: Node) -> list[Value]:
 @limit("Loop", hint=_FIX)
 def container_in_loop(node: Node) -> bool:
     """This Loop works on a sequence or an optional, which TensorRT does not have."""
-    return any(value.container for value in read_by(node))
+    return any(value.container for value in reads(node))
 
 
 @limit("Loop", hint=_FIX)
@@ -96,7 +89,7 @@ def changing_shapes(node: Node) -> bool:
 
 
 def _sized_by_pass(body: Graph) -> bool:
-    varying = dependents(body, body.inputs)
+    varying = downstream(body, body.inputs)
     return any(node.output in varying and (makes_data_size(node) or _grows_or_not(node)) for node in body.nodes)
 
 
@@ -151,6 +144,6 @@ def unusual_scan(node: Node) -> bool:
     inputs, body = list(node), node.attrs["body"]
     carried = len(inputs) - node.attrs["num_scan_inputs"]
     axes = (*node.attrs.get("scan_input_axes", ()), *node.attrs.get("scan_output_axes", ()))
-    if not carried or min(axes, default=0) < 0 or any(value.container for value in read_by(node)):
+    if not carried or min(axes, default=0) < 0 or any(value.container for value in reads(node)):
         return True
     return _sized_by_pass(body) or any(map(_changes, inputs[:carried], body.inputs, body.outputs))

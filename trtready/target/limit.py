@@ -47,8 +47,3 @@ def limit(
         return LIMITS[name]
 
     return register
-
-
-def names(text: str) -> frozenset[str]:
-    """Operator names, separated by spaces."""
-    return frozenset(text.split())

@@ -3,9 +3,9 @@
 from functools import cache
 
 from trtready.graph import Node, dtypes, schemas
+from trtready.graph.dtypes import PLAIN
 from trtready.target.limit import limit
 
-PLAIN = dtypes.INTEGERS | dtypes.FLOATS | {dtypes.BOOL}
 _INDICES = frozenset({dtypes.INT32, dtypes.INT64})
 
 

@@ -3,8 +3,9 @@
 from functools import cache
 
 from trtready.graph import Node, Value, is_random, schemas
+from trtready.graph.operators import names
 from trtready.target.boundary import MOST_RANK
-from trtready.target.limit import ANY, limit, names
+from trtready.target.limit import ANY, limit
 
 REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum "
 REDUCTIONS += "ReduceSumSquare"

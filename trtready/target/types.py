@@ -1,20 +1,15 @@
 """Element types that TensorRT lacks, everywhere or for one operator."""
 
 from trtready.graph import Node, Value, dtypes, schemas
+from trtready.graph.dtypes import HALVES
+from trtready.graph.operators import MOVERS, QUANTISERS, READS_ONLY_SHAPES, names
 from trtready.target.cpu_kernels import NO_KERNEL
-from trtready.target.limit import ANY, limit, names
+from trtready.target.limit import ANY, limit
 from trtready.target.operators import no_importer
 
 BYTES = frozenset({dtypes.INT8, dtypes.UINT8})
-HALVES = frozenset({dtypes.FLOAT16, dtypes.BFLOAT16})
 NARROW = dtypes.INTEGERS - {dtypes.INT32, dtypes.INT64}
 QUANTISED = dtypes.KNOWN - dtypes.INTEGERS - dtypes.FLOATS - {dtypes.BOOL, dtypes.STRING}
-QUANTISERS = names("QuantizeLinear DequantizeLinear")
-MOVERS = names(
-    "Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Pad Reshape ReverseSequence Slice "
-    "SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze"
-)
-"""Operators whose results are elements of their operands."""
 
 _FLOATS_ONLY = names("Einsum Erf Gemm GridSample MatMul MaxPool PRelu ReduceL2 ReduceLogSum Resize")
 _NO_HALF = names("Celu MeanVarianceNormalization Range")
@@ -49,7 +44,7 @@ def narrow_integers(node: Node) -> bool:
     """TensorRT computes with no integers but int32 and int64."""
     if node.op in QUANTISERS or node.op in no_importer.ops or schemas.signature(node.op) is None:
         return False
-    if node.op in ("Cast", "Shape", "Size"):
+    if node.op == "Cast" or node.op in READS_ONLY_SHAPES:
         return node[0].dtype in NARROW and not _is_native(node[0]) and not _is_blocked_before(node[0])
     if node.op in MOVERS:
         return any(value.dtype in NARROW and not (value.dtype == dtypes.INT8 and _is_native(value)) for value in node)
@@ -76,9 +71,16 @@ def operand_type(node: Node) -> bool:
 @limit("ConvTranspose GRU LSTM Mean RNN", types=HALVES, silent=True, hint="Keep this node in float32.")
 def faulty_in_half_precision(node: Node) -> bool:
     """TensorRT misreads a Mean in half precision, and cannot build some recurrent and transposed layers in it."""
-    if node.op in ("ConvTranspose", "GRU") and node[0].dtype == dtypes.BFLOAT16:
+    return is_misbuilt_in(node, dtypes.BFLOAT16 if node[0].dtype == dtypes.BFLOAT16 else dtypes.FLOAT16)
+
+
+def is_misbuilt_in(node: Node, dtype: int) -> bool:
+    """Whether TensorRT would misread the node, or fail to build it, if it computed in this type."""
+    if dtype not in HALVES:
+        return False
+    if node.op in ("GRU", "LSTM", "RNN") and node.optional(4) is not None:  # It has sequence lengths.
         return True
-    return node.op == "Mean" or node.optional(4) is not None
+    return node.op == "Mean" or (dtype == dtypes.BFLOAT16 and node.op in ("ConvTranspose", "GRU"))
 
 
 @limit(ANY, types=[dtypes.STRING], hint="Turn the strings into numbers outside the engine, and cut the graph there.")

@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 
 from trtready.graph import Graph, Node, Value, dims, dtypes, is_random
-from trtready.graph.copy import copy_node
+from trtready.graph.clone import copy_node
+from trtready.graph.control import branches
 from trtready.graph.dims import Dim
-from trtready.graph.flow import branches, read_by
+from trtready.graph.walk import reads
 from trtready.repairs.control.padding import Padding
 from trtready.repairs.shared import part, reshaped
 from trtready.repairs.shared.measuring import Ruler
@@ -123,7 +124,7 @@ def data_size_kept_in_branch(node: Node, op: Ops) -> list[Value]:
 
     Each branch gives its results at their greatest size together with their true shapes, and they are cut after the If.
     """
-    depth, outside = op.solver.depth, Ruler(op, read_by(node))
+    depth, outside = op.solver.depth, Ruler(op, reads(node))
 
     def padded(graph: Graph) -> list[Value]:
         padding = Padding(op, graph, depth, outside)
@@ -148,7 +149,7 @@ def branch_sizes_differ(node: Node, op: Ops) -> list[Value]:
 
     A decoder that is merged with its cached form has such an If. This form builds, and has not yet run on a GPU.
     """
-    pairs, ruler = list(zip(*(graph.outputs for graph in branches(node)), strict=True)), Ruler(op, read_by(node))
+    pairs, ruler = list(zip(*(graph.outputs for graph in branches(node)), strict=True)), Ruler(op, reads(node))
     odd = [index for index, pair in enumerate(pairs) if control.is_partly_equal(*pair)]
 
     def flattened(graph: Graph) -> list[Value]:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from trtready.graph import Graph, Node, Value, dims, dtypes
+from trtready.graph.control import runs_to_the_end, scan_outputs, states, trip_count
 from trtready.graph.dims import Dim
-from trtready.graph.flow import read_by, runs_to_the_end, scan_outputs, states, trip_count
+from trtready.graph.walk import reads
 from trtready.repairs.control.looping import is_nominal, is_true
 from trtready.repairs.control.padding import Padding
 from trtready.repairs.shared import moved, part, reshaped, size
@@ -29,7 +30,7 @@ class FixedLoop:
     def __init__(self, op: Ops, loop: Node) -> None:
         self.op, self.loop = op, loop
         self.body: Graph = loop.attrs["body"]
-        self.outside = Ruler(op, read_by(loop))
+        self.outside = Ruler(op, reads(loop))
         self.padding = Padding(op, self.body, op.solver.depth, self.outside)
         self._bound_by_tables()
         self.states = [self._classify(*state) for state in states(loop)]

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from trtready.graph import Node, Value, dtypes
-from trtready.graph.flow import read_by, runs_to_the_end, states
+from trtready.graph.control import runs_to_the_end, states
+from trtready.graph.walk import reads
 from trtready.repairs.control.lists import unstacked
 from trtready.repairs.control.looping import new_loop, one_pass
 from trtready.repairs.shared import part, size
@@ -127,7 +128,7 @@ def _form(op: Ops, loop: Node, index: int) -> _Form:
 
     def joined(value: Value) -> list[Value]:
         if value.made_by("SequenceEmpty"):
-            return [op.full(Ruler(op, read_by(loop)).shape(shape), 0, before.dtype or after.dtype)]
+            return [op.full(Ruler(op, reads(loop)).shape(shape), 0, before.dtype or after.dtype)]
         return [op.ConcatFromSequence(value, axis=axis or 0, new_axis=axis is None)]
 
     return _Form(1, joined, lambda parts: unstacked(op, *parts) if axis is None else op.SequenceConstruct(*parts))

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trtready.graph import Graph, Node, Value, dims, dtypes
+from trtready.graph.control import states
 from trtready.graph.dims import Dim, Symbol
-from trtready.graph.flow import dependents, states
+from trtready.graph.walk import downstream
 from trtready.rewrite.ops import Ops
 from trtready.shapes.registry import items_of
 
@@ -68,7 +69,7 @@ class Limits:
 
 def read_limits(op: Ops, loop: Node) -> Limits:
     body: Graph = loop.attrs["body"]
-    varying = dependents(body, body.inputs)
+    varying = downstream(body, body.inputs)
     index = op.model.space.symbol("data", depth=op.solver.depth + 1)
     (symbol,) = index.symbols
     counters: dict[Value, Dim] = {body.inputs[0]: index}

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import reduce
 
 from trtready.graph import Graph, Node, Value, dims, is_random
-from trtready.graph.copy import copy_node
-from trtready.graph.flow import ENDLESS, ancestors, read_by, runs_to_the_end, scan_outputs, states, trip_count
+from trtready.graph.clone import copy_node
+from trtready.graph.control import ENDLESS, runs_to_the_end, scan_outputs, states, trip_count
+from trtready.graph.walk import reads, upstream
 from trtready.repairs.control.fixed_loop import FixedLoop
 from trtready.repairs.control.looping import is_nominal, is_true, new_loop, one_pass, read_limits, step_of
 from trtready.repairs.shared import moved, part, reshaped, size
@@ -26,7 +27,7 @@ def counted_while(node: Node, op: Ops) -> list[Value] | None:
     if op.rule in node.rules:
         return None
     body: Graph = node.attrs["body"]
-    limits, ruler = read_limits(op, node), Ruler(op, read_by(node))
+    limits, ruler = read_limits(op, node), Ruler(op, reads(node))
     steps = [step_of(before, after) if before.consumers() else None for _, before, after in states(node)]
     if not limits.gaps and not (any(steps) and control.changing_shapes.test(node)):
         return None
@@ -126,13 +127,18 @@ def early_exit_stack(node: Node, op: Ops) -> list[Value]:
 
 
 def _count_passes(node: Node, op: Ops) -> Value:
-    body, every = node.attrs["body"], states(node)
+    """Return the number of passes, from a loop that computes only what the condition depends on."""
+    body = node.attrs["body"]
     kept: list[tuple[Value, Value, Value]] = []
     while True:
-        needed = ancestors(body, [body.outputs[0], *(after for _, _, after in kept)])
-        if kept == (kept := [state for state in every if state[1] in needed]):
+        results = [body.outputs[0], *(after for _, _, after in kept)]
+        needed = upstream(results, within=body)
+        read = {*results, *(value for inner in needed for value in reads(inner))}
+        more = [state for state in states(node) if state[1] in read]
+        if more == kept:
             break
-    nodes = [inner for inner in body.nodes if not needed.isdisjoint(inner.outputs)]
+        kept = more
+    nodes = [inner for inner in body.nodes if inner in needed]
     if any(is_random(inner) for inner in Graph((), nodes).walk()):
         raise Decline("it has no trip count, and stops at random", "Give the loop a trip count in the export.")
 

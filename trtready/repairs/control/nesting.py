@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 
 from trtready.graph import Graph, Node, Value, dims, dtypes
-from trtready.graph.copy import copy_graph, copy_node
+from trtready.graph.clone import copy_graph, copy_node
+from trtready.graph.control import branches, scan_outputs
 from trtready.graph.dims import Dim
-from trtready.graph.flow import branches, read_by, scan_outputs
+from trtready.graph.operators import names
+from trtready.graph.walk import reads
 from trtready.repairs.control.looping import is_true
 from trtready.repairs.shared.measuring import Ruler
 from trtready.repairs.shared.safety import cannot_fail
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
 from trtready.target import control
-from trtready.target.limit import names
 
 _COSTLY = names("Conv ConvTranspose Gemm MatMul")
 
@@ -43,7 +44,7 @@ def nested_control(node: Node, op: Ops) -> list[Value]:
 
 class _Row:
     def __init__(self, op: Ops, root: Node) -> None:
-        self.op, self.ruler, self.depth = op, Ruler(op, read_by(root)), op.solver.depth
+        self.op, self.ruler, self.depth = op, Ruler(op, reads(root)), op.solver.depth
         self.known: dict[Value, Value] = {}
 
     def choose(self, node: Node, taken: Value | None) -> list[Value]:

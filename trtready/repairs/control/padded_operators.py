@@ -6,13 +6,13 @@ from functools import reduce
 from typing import TYPE_CHECKING, NoReturn
 
 from trtready.graph import Node, Value, dims, dtypes
+from trtready.graph.data_sizes import from_contents, size_operands
 from trtready.graph.dims import Dim
-from trtready.graph.flow import from_contents, size_operands
+from trtready.graph.operators import names
 from trtready.repairs.shared import END, clamped, known, lowest, size, trailing
 from trtready.repairs.shared.safety import ELEMENTWISE, divides_by_data
 from trtready.repairs.shared.selecting import coordinates
 from trtready.rewrite.rule import Decline
-from trtready.target.limit import names
 
 if TYPE_CHECKING:
     from trtready.repairs.control.padding import Padding

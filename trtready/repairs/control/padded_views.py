@@ -5,7 +5,7 @@ from functools import partial, reduce
 from typing import TYPE_CHECKING
 
 from trtready.graph import Node, Value, dtypes
-from trtready.graph.flow import branches
+from trtready.graph.control import branches
 from trtready.repairs.control.padded_operators import front_indices, refuse
 from trtready.repairs.shared import clamped, known, size, trailing
 from trtready.repairs.shared.safety import cannot_fail

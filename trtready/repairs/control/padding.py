@@ -11,9 +11,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from trtready.graph import Graph, Node, Value, dims
-from trtready.graph.copy import copy_node
+from trtready.graph.clone import copy_node
+from trtready.graph.control import ENDLESS
+from trtready.graph.data_sizes import from_contents, size_operands
 from trtready.graph.dims import Dim, Symbol
-from trtready.graph.flow import ENDLESS, from_contents, read_by, size_operands
+from trtready.graph.operators import READS_ONLY_SHAPES
+from trtready.graph.walk import reads
 from trtready.repairs.control.padded_operators import compute
 from trtready.repairs.control.padded_views import VIEWS, Positions, View
 from trtready.repairs.shared import clamped, size
@@ -84,10 +87,10 @@ class Padding:
 
     def run(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            ragged = any(value in self.views for value in read_by(node))
+            ragged = any(value in self.views for value in reads(node))
             sized = any(from_contents(self.twins.get(value, value)) for value in size_operands(node))
             items = node.output.items if len(node.outputs) == 1 else None
-            if (node.op in ("Shape", "Size") and ragged and items is not None) or (
+            if (node.op in READS_ONLY_SHAPES and ragged and items is not None) or (
                 items and not any(map(self.varies, items)) and any(map(self._holds_loose, node))
             ):
                 self._count(node.output, items)

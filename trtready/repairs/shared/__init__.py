@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from trtready.graph import Node, Value, dtypes
-from trtready.graph.dtypes import Array
+from trtready.graph.dtypes import HALVES, Array
 from trtready.graph.tensor import Tensor
 from trtready.rewrite.ops import Operand, Ops
 from trtready.rewrite.rule import Decline
-from trtready.target.types import HALVES
 
 END = 2**63 - 1
 _MOST_UNROLLED = 1024

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from trtready.graph import Node, Value, dims, dtypes
-from trtready.target.limit import names
+from trtready.graph.operators import names
 
 Interval = tuple[float, float]
 

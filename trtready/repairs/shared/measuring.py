@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 from trtready.graph import Value, dims, dtypes
 from trtready.graph.dims import Atom, Dim, Symbol
-from trtready.graph.flow import read_by
+from trtready.graph.walk import reads
 from trtready.repairs.shared import floor_divide, size
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline
@@ -54,7 +54,7 @@ class Ruler:
     def _read_next(self) -> None:
         value = self._unread.popleft()
         self.read(value, value)
-        for earlier in read_by(value.node) if value.node else ():
+        for earlier in reads(value.node) if value.node else ():
             if earlier not in self._seen:
                 self._seen.add(earlier)
                 self._unread.append(earlier)

@@ -9,7 +9,6 @@ from trtready.repairs.shared.integers import limits, narrow, widen
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline
 
-_EXACT_IN_FLOAT = 1 << 24
 _LARGEST_OFFSET = 255
 
 
@@ -53,7 +52,7 @@ def exact_sums(op: Ops, x: Value, terms: float, apply: Callable[[Value], Value])
 
     Where a sum could outgrow float32, `x` goes through it a few bits at a time.
     """
-    room = _EXACT_IN_FLOAT / (_LARGEST_OFFSET * max(terms, 1))
+    room = dtypes.EXACT_IN_FLOAT / (_LARGEST_OFFSET * max(terms, 1))
     if room < 2:
         raise Decline("its sums are too long, or of unknown length, to be exact in float32")
     base, total = 1 << int(math.log2(room)), None

@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trtready.graph import Graph, Node, Value, dtypes, schemas
+from trtready.graph.operators import COMPUTE_TYPE_ATTRIBUTES, RESULT_TYPE_ATTRIBUTES
 from trtready.graph.tensor import Tensor
 from trtready.rewrite.ops import Ops
 from trtready.shapes.bodies import slot_of
 
-_TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype", "precision", "softmax_precision", "stash_type")
+# A Cast's `to` stays, since the rules for types treat casts themselves.
+_TYPE_ATTRIBUTES = (RESULT_TYPE_ATTRIBUTES | COMPUTE_TYPE_ATTRIBUTES) - {"to"}
 
 
 def may_retype(node: Node) -> bool:
@@ -49,17 +51,14 @@ def retyped(
 def replace_ports(op: Ops, carrier_of: Callable[[Value], int | None]) -> None:
     """For a model rule: give inputs and outputs their carrier's type, with a Cast just inside."""
     graph = op.model.graph
-    for index, (name, value) in enumerate(zip(op.model.output_names, graph.outputs, strict=True)):
-        if (carrier := carrier_of(value)) and not value.container:
-            cast = Node("Cast", [value], {"to": carrier}, name=f"{name}/Cast")
-            graph.nodes.append(cast)
-            graph.exit.set_input(index, cast.output)
-            op.record(name)
-    for value in graph.inputs:
-        if (carrier := carrier_of(value)) and not value.container:
-            inner = Value()
-            value.replace_with(inner)
-            cast = Node("Cast", [value], {"to": value.dtype}, name=f"{value.name}/Cast")
-            cast.outputs, inner.node, value.dtype = [inner], cast, carrier
-            graph.nodes.insert(0, cast)
-            op.record(value.name)
+    with op.editor() as edit:
+        for index, (name, value) in enumerate(zip(op.model.output_names, graph.outputs, strict=True)):
+            if (carrier := carrier_of(value)) and not value.container:
+                graph.exit.set_input(index, edit.at_end(graph).add("Cast", value, to=carrier, name=f"{name}/Cast"))
+                op.record(name)
+        for value in graph.inputs:
+            if (carrier := carrier_of(value)) and not value.container:
+                name = f"{value.name}/Cast"
+                edit.reroute(value, edit.after(value, (name, "Cast")).add("Cast", value, to=value.dtype, name=name))
+                value.dtype = carrier
+                op.record(value.name)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from trtready.graph import Graph, Node, Value, dims, dtypes
 from trtready.graph.dims import Dim
-from trtready.target.limit import names
+from trtready.graph.operators import names
 
 ELEMENTWISE = names(
     "Abs Add And Atan Cast Ceil Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish "

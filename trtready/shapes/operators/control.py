@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from trtready.graph import Container, Node, Value, dims, dtypes
+from trtready.graph.control import runs_to_the_end, scan_outputs, states, trip_count
 from trtready.graph.dims import Dim
-from trtready.graph.flow import runs_to_the_end, scan_outputs, states, trip_count
 from trtready.graph.load import claim_of, container_of
 from trtready.shapes.registry import Out, Unknown, axis_of, infers, known_ints, with_size
 from trtready.shapes.solver import ShapeError, Solver
