@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from trtready.errors import InputError, choices
 
@@ -268,6 +268,19 @@ class Options:
 
 
 SPECS: dict[str, Spec] = {f.name: f.metadata["spec"] for f in fields(Options)}
+
+
+class BenchOptions(TypedDict, total=False):
+    """The fields of `Options` that `bench` takes."""
+
+    shapes: str | Sequence[str]
+    dim: str | Sequence[str]
+    inputs: Sequence[StrPath]
+    target: str
+    device: int
+    plugin: Sequence[StrPath]
+    version_compatible: bool
+    timeout: int | None
 
 
 def flag(name: str) -> str:

@@ -92,3 +92,31 @@ def test_bench_without_a_gpu_says_where_to_run_it(tmp_path, monkeypatch, cli):
     refused = cli("bench", "model.engine")
     assert (refused.status, cli("bench", "absent").status) == (3, 2)
     assert "on the GPU server" in refused.err
+
+
+@pytest.mark.parametrize(
+    ("card", "cause"),
+    [({"cuda": "12.8", "driver": "570.1"}, "driver 580"), ({"init_error": 999}, "does not answer")],
+    ids=["old driver", "no answer"],
+)
+def test_a_card_that_cannot_serve_is_found_before_any_build(simulated_gpu, prepare_on_gpu, card, cause):
+    simulated_gpu.set(**card)
+    report = prepare_on_gpu(verify=False)
+    assert (report.exit_status, simulated_gpu.builds) == (3, [])
+    assert cause in report.machine_fault
+
+
+def test_doctor_tries_the_card(simulated_gpu):
+    simulated_gpu.set(count=2, name="Some Card", capability="8.6", memory_mib=512)
+    health = trtready.doctor()
+    assert "builds, compares and times engines here" in health.verdict
+    assert [finding.detail for finding in health.findings if finding.subject == "GPU 1"] == [
+        "Some Card (compute capability 8.6), 512 MiB"
+    ]
+
+
+def test_no_memory_is_the_machines_fault_and_never_a_mismatch(simulated_gpu, cli):
+    simulated_gpu.set(failure="memory_in_run")
+    outcome = cli("prepare", support.write(MODEL), "-o", "out", "--target", "rtx", "--dim", "batch=1")
+    assert outcome.status == 3
+    assert "the GPU ran out of memory" in " ".join((outcome.out + outcome.err).split())

@@ -29,7 +29,7 @@ OVERHEAD = """
 from cuda.bindings import driver
 from trtready.backends import cuda
 from trtready.backends.child import tell
-from trtready.backends.stopwatch import Method, measure
+from trtready.backends.timing import Method, measure
 
 stream, most = cuda.Stream(), 1 << 30
 source, target = cuda.on_device(most), cuda.on_device(most)

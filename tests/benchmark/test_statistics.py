@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from trtready.backends.machine import Machine
-from trtready.backends.stopwatch import Method, Samples, measure
+from trtready.backends.timing import Method, Samples, measure
 from trtready.benchmark import NotTimed, benchmark_cpu, benchmark_engine
 from trtready.benchmark.regression import compare, read_baseline, read_share
 from trtready.benchmark.statistics import point, summarise

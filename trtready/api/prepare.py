@@ -92,7 +92,7 @@ def run_prepare(
         report.hashes = dict(sorted((hashes | {name: known[name] for name in report.files if name in known}).items()))
         if cache:
             cache.keep()
-        report.trtexec = trtexec_line(target, options, report.profiles)
+        report.trtexec = trtexec_line(target, options, report.profiles, [output.name for output in report.outputs])
         report.verdict = verdict(report)
         write_reports(job)
         publish(staging, folder, report.files)

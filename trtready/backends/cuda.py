@@ -7,6 +7,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from trtready.backends.child import LibraryError
+from trtready.backends.machine import out_of_gpu_memory
 
 Enqueue = Callable[[int], None]
 """Puts one run on the stream with this handle, and returns without waiting for it."""
@@ -17,9 +18,13 @@ class CudaError(LibraryError):
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0] != cuda.CUresult.CUDA_SUCCESS:
-        raise CudaError(result[0].name)
-    return result[1] if len(result) == 2 else result[1:]
+    """The first value that a driver call returned after its status, if any."""
+    status, *values = result
+    if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise out_of_gpu_memory(status.name)
+    if status != cuda.CUresult.CUDA_SUCCESS:
+        raise CudaError(status.name)
+    return values[0] if values else None
 
 
 def visible_cards() -> list[tuple[str, int, int]]:
@@ -28,9 +33,10 @@ def visible_cards() -> list[tuple[str, int, int]]:
     if status[0] == cuda.CUresult.CUDA_ERROR_NO_DEVICE:
         return []
     _checked(status)
+    attribute = cuda.CUdevice_attribute
     cards = []
     for index in range(_checked(cuda.cuDeviceGetCount())):
-        card, attribute = _checked(cuda.cuDeviceGet(index)), cuda.CUdevice_attribute
+        card = _checked(cuda.cuDeviceGet(index))
         name = _checked(cuda.cuDeviceGetName(256, card)).split(b"\0")[0].decode()
         major = _checked(cuda.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, card))
         minor = _checked(cuda.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, card))
@@ -39,16 +45,16 @@ def visible_cards() -> list[tuple[str, int, int]]:
 
 
 def free_mib() -> float:
-    return float(_checked(cuda.cuMemGetInfo())[0] / 2**20)
+    return float(_checked(cuda.cuMemGetInfo()) / 2**20)
 
 
 def on_device(size: int) -> int:
-    """An empty tensor needs an address too."""
+    """The address of new GPU memory. It has at least one byte, since an empty tensor needs an address too."""
     return int(_checked(cuda.cuMemAlloc(max(size, 1))))
 
 
 def pinned(size: int, content: bytes = b"") -> int:
-    """Host memory that the GPU copies without the host's help."""
+    """The address of new page-locked host memory, which starts with `content`."""
     address = int(_checked(cuda.cuMemAllocHost(max(size, 1))))
     ctypes.memmove(address, content, len(content))
     return address
@@ -75,7 +81,7 @@ class Stream:
         self.handle = int(self._stream)
 
     def new_event(self) -> Any:
-        """Waiting for it spins, which wakes sooner than sleeping."""
+        """An event that is waited for by spinning, which wakes sooner than sleeping."""
         return _checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DEFAULT.value))
 
     def record(self, event: Any) -> None:

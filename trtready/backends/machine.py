@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from trtready.backends.child import Child, ChildError
-from trtready.errors import InputError, MachineError
+from trtready.errors import InputError, MachineError, OutOfMemory
 from trtready.options import Options
 
 Target = Literal["tensorrt", "rtx"]
@@ -29,11 +29,13 @@ _SECONDS_TO_ANSWER = 60
 
 @dataclass(frozen=True)
 class Gpu:
-    """A card that CUDA can use. `index` is CUDA's ordinal, and `capability` 89 means 8.9."""
+    """A card that CUDA can use."""
 
     index: int
+    """CUDA's ordinal, which `--device` takes."""
     name: str
     capability: int
+    """The compute capability: 89 means 8.9."""
     memory_mib: int
 
     def __str__(self) -> str:
@@ -42,35 +44,43 @@ class Gpu:
 
 @dataclass(frozen=True)
 class NvidiaDriver:
-    """What the NVIDIA driver says. `fault` is set when a card is there and does not answer."""
+    """What the NVIDIA driver reports."""
 
     gpus: list[Gpu] = field(default_factory=list)
     version: str = ""
     cuda: int = 0
+    """The newest major version of CUDA that it supports."""
     fault: str = ""
+    """The error, if a card is there and does not answer."""
 
 
 @dataclass(frozen=True)
 class Machine:
-    """`gpu` is the card that engines run on. Without one, `why_not` gives the reason for skipping GPU stages."""
+    """The TensorRT that builds here, and the GPU that runs its engines."""
 
     target: Target
     gpu: Gpu | None
     why_not: str = ""
+    """Why the GPU stages are skipped, if there is no `gpu`."""
+
+
+def out_of_gpu_memory(cause: str) -> OutOfMemory:
+    return OutOfMemory(f"the GPU ran out of memory ({cause}): narrow the profile, free the card, or use a larger one")
 
 
 def dotted(capability: int) -> str:
+    """A compute capability as NVIDIA writes it: 8.9 for 89."""
     return f"{capability // 10}.{capability % 10}"
 
 
 def is_installed(target: Target) -> bool:
-    """A folder that merely has the module's name, such as a project's `tensorrt/`, does not count."""
+    """Whether its module can be found. A plain folder of that name, such as a project's own, does not count."""
     spec = importlib.util.find_spec(MODULES[target])
     return spec is not None and spec.origin is not None
 
 
 def installed_version(target: Target) -> str:
-    """Empty when no package records one."""
+    """The version of its package, or an empty string if no package records one."""
     for name in _DISTRIBUTIONS[target]:
         try:
             return importlib.metadata.version(name)
@@ -95,16 +105,18 @@ def on_device(device: int) -> dict[str, str]:
 
 
 def rtx_capabilities(options: Options, gpu: Gpu | None) -> list[int]:
-    """What to name to RTX. With none named it builds for Ampere and later, so a Turing card must be named."""
-    named = sorted(set(map(int, options.compute_capability)))
-    return named or ([OLDEST_CAPABILITY] if gpu and gpu.capability == OLDEST_CAPABILITY else [])
+    """The compute capabilities to pass to the RTX builder. Given none, it builds for Ampere and later."""
+    if options.compute_capability:
+        return sorted(set(map(int, options.compute_capability)))
+    is_turing = gpu is not None and gpu.capability == OLDEST_CAPABILITY
+    return [OLDEST_CAPABILITY] if is_turing else []
 
 
 def ask_driver() -> NvidiaDriver:
     with Child(timeout=_SECONDS_TO_ANSWER) as child:
         try:
             return child.call(_ask_driver)
-        except ChildError as error:
+        except (ChildError, OutOfMemory) as error:
             return NvidiaDriver(fault=str(error))
 
 

@@ -25,14 +25,13 @@ def load_tensorrt(target: Target) -> str:
 
 
 def build_engine(target: Target, gpu: Gpu | None) -> None:
-    """With a GPU, load the engine too."""
+    """Build a one-node engine, and load it if there is a GPU."""
     library = Library(target, ())
     network = library.new_network()
     parser = library.trt.OnnxParser(network, library.logger)
-    plan = parser.parse(_MODEL) and library.builder.build_serialized_network(
-        network, library.new_config(Options(), gpu)
-    )
-    if not plan or (gpu and library.new_runtime(trusted=False).deserialize_cuda_engine(plan) is None):
+    config = library.new_config(Options(), gpu)
+    plan = library.builder.build_serialized_network(network, config) if parser.parse(_MODEL) else None
+    if plan is None or (gpu and library.new_runtime(trusted=False).deserialize_cuda_engine(plan) is None):
         raise LibraryError("; ".join(library.take_errors()))
 
 
@@ -49,7 +48,7 @@ def missing_cuda_libraries() -> list[str]:
 
 
 def run_on_provider(provider: str) -> None:
-    """ONNX Runtime lists providers that cannot load, and then uses the CPU without an error."""
+    """Run a one-node model. ONNX Runtime lists providers that cannot load, and then uses the CPU without an error."""
     import numpy as np
     import onnxruntime
 

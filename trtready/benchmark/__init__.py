@@ -8,15 +8,14 @@ from trtready.backends import timing
 from trtready.backends.child import Child, ChildError
 from trtready.backends.machine import TITLES, Machine, on_device
 from trtready.backends.onnxruntime import RunError, Runtime
-from trtready.backends.stopwatch import Method
 from trtready.backends.tensorrt.engine import Feed
 from trtready.benchmark.statistics import point, summarise
-from trtready.errors import MachineError
+from trtready.errors import MachineError, OutOfMemory
 from trtready.options import Options
-from trtready.report.timing import Benchmark
+from trtready.report.timing import Benchmark, Timing
 from trtready.serialised import SerialisedModel
 
-TRTEXEC = Method()
+TRTEXEC = timing.Method()
 CPU_SECONDS = 0.05
 
 
@@ -30,7 +29,7 @@ def benchmark_engine(
     model: SerialisedModel | None,
     feeds: Mapping[str, Feed],
     options: Options,
-    method: Method = TRTEXEC,
+    method: timing.Method = TRTEXEC,
 ) -> Benchmark:
     """Time one point for each labelled feed. Each runtime has the GPU to itself, in a process of its own."""
     if machine.gpu is None:
@@ -47,25 +46,31 @@ def benchmark_engine(
                 samples = child.call(timing.time_engine, machine.target, engine.absolute(), options, feed, method)
         except ChildError as error:
             raise NotTimed(f"the engine does not run: {_brief(error)}") from None
-        subject, baseline = summarise(TITLES[machine.target], samples), None
-        if model is not None:
-            try:
-                with Child(options.timeout, environment=on_device(options.device)) as child:
-                    samples, on_cpu = child.call(timing.time_cuda_provider, model, options.tf32, feed, method)
-                baseline = summarise("CUDA provider", samples)
-                if on_cpu:
-                    result.notes.append(f"The CUDA provider left {len(on_cpu)} nodes to the CPU, such as {on_cpu[0]}.")
-            except ChildError as error:
-                result.notes.append(f"The CUDA provider was not timed: {_brief(error)}")
+        subject = summarise(TITLES[machine.target], samples)
+        baseline, note = _time_provider(model, feed, options, method) if model else (None, "")
+        if note and note not in result.notes:
+            result.notes.append(note)
         result.points.append(point(label, feed, subject, baseline))
-    result.notes = list(dict.fromkeys(result.notes))
     return result
+
+
+def _time_provider(
+    model: SerialisedModel, feed: Feed, options: Options, method: timing.Method
+) -> tuple[Timing | None, str]:
+    """The CUDA provider's timing, if it runs the model, and a note on what it could not do."""
+    try:
+        with Child(options.timeout, environment=on_device(options.device)) as child:
+            samples, on_cpu = child.call(timing.time_cuda_provider, model, options.tf32, feed, method)
+    except (ChildError, OutOfMemory) as error:
+        return None, f"The CUDA provider was not timed: {_brief(error)}"
+    note = f"The CUDA provider left {len(on_cpu)} nodes to the CPU, such as {on_cpu[0]}." if on_cpu else ""
+    return summarise("CUDA provider", samples), note
 
 
 def benchmark_cpu(
     runtime: Runtime, original: SerialisedModel, prepared: SerialisedModel, feed: Feed, original_feed: Feed
 ) -> Benchmark:
-    """A brief look at what preparing did to the model's cost. It says nothing about the engine."""
+    """Time the prepared model and the original briefly on the CPU. That says nothing about the engine."""
     result = Benchmark(
         f"ONNX Runtime on the CPU without its optimisations, not the engine: {CPU_SECONDS:g} s of runs, by the clock",
         f"CPU ({os.cpu_count()} cores)",

@@ -1,4 +1,4 @@
-"""Hold a benchmark against a stored one."""
+"""Compare a benchmark with a stored baseline."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ from trtready.report.timing import Benchmark, Change
 
 
 def read_share(value: str | float) -> float:
-    """`5%` and `5` both mean five per cent."""
+    """A percentage as a fraction: `5%` and `5` both give 0.05."""
     match = re.fullmatch(r"\s*([0-9]{1,6}(?:\.[0-9]+)?)\s*%?\s*", str(value))
     if not match:
         raise InputError(f"--max-regression {value!r}: expected a percentage such as 5%")
@@ -25,13 +25,14 @@ def read_baseline(path: Path) -> Benchmark:
 
 
 def compare(before: Benchmark, after: Benchmark, allowed: float) -> list[Change]:
-    """Medians are compared at equal shapes. A point with no baseline is an error, since it could hide a regression."""
+    """The change in each point's median. A point with no baseline at its shapes is an error, not a pass."""
     changes = []
     for point in after.points:
         same = [old for old in before.points if old.shapes == point.shapes]
         if not same:
             raise InputError(f"the baseline has no timing for the shapes {point.shapes}: time the same shapes in both")
-        old = next((old for old in same if old.label == point.label), same[0]).subject.median
-        slower = point.subject.median / old - 1 if old else 0.0
-        changes.append(Change(point.label, old, point.subject.median, slower, slower <= allowed))
+        closest = next((old for old in same if old.label == point.label), same[0])
+        was, now = closest.subject.median, point.subject.median
+        slower = now / was - 1 if was else 0.0
+        changes.append(Change(point.label, was, now, slower, slower <= allowed))
     return changes

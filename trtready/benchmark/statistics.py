@@ -2,20 +2,24 @@
 
 import numpy as np
 
-from trtready.backends.stopwatch import Samples
 from trtready.backends.tensorrt.engine import Feed
+from trtready.backends.timing import Samples
 from trtready.report.timing import Point, Timing
 
 _NOISY = 0.025
+"""The standard deviation, as a share of the mean, above which a run is noisy."""
 _LAUNCH_BOUND = 0.8
+"""The time to enqueue, as a share of the median, above which a run is launch-bound."""
 _KEPT = 200
+"""How many quantiles the report keeps for its histogram."""
 
 
 def summarise(label: str, samples: Samples) -> Timing:
     times = np.array(samples.compute)
     # A percentile is always a time that was really measured.
     p90, p95, p99 = np.percentile(times, [90, 95, 99], method="inverted_cdf").tolist()
-    kept = np.sort(times)[np.linspace(0, len(times) - 1, min(len(times), _KEPT)).round().astype(int)]
+    ranks = np.linspace(0, len(times) - 1, min(len(times), _KEPT))
+    kept = np.sort(times)[ranks.round().astype(int)]
     timing = Timing(
         label=label,
         runs=len(times),

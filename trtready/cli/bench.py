@@ -5,9 +5,12 @@ from typing import Any
 import click
 
 from trtready.cli.common import option_flags, options_of
+from trtready.options import BenchOptions
 from trtready.render.progress import ProgressDisplay
 
-_SHARED = ("inputs", "target", "device", "plugin", "version_compatible", "timeout")
+_KEYWORDS = list(BenchOptions.__annotations__)
+_SHARED = [name for name in _KEYWORDS if name not in ("shapes", "dim")]
+"""The flags that mean the same as in `prepare`."""
 _EXAMPLES = """\b
 Examples:
   trtready bench model.trtready --dim batch=1,2,4,8
@@ -26,17 +29,19 @@ Exit status: 0; 1 slower than the baseline allows; 2 bad input; 3 no GPU.
 @click.option("--max-regression", metavar="PERCENT", help="How much slower than the baseline may pass. Default: 5%.")
 @click.option("--duration", type=float, default=3.0, metavar="SECONDS", help="Time each point this long. Default: 3.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON; all else goes to standard error.")
-def command(path: str, as_json: bool, **values: Any) -> int:
+def command(
+    path: str, as_json: bool, baseline: str | None, max_regression: str | None, duration: float, **values: Any
+) -> int:
     """Time an engine: latency and throughput, by trtexec's method."""
-    own = {name: values.pop(name) for name in ("shapes", "dim", "baseline", "max_regression", "duration")}
     options = options_of(values)
+    keywords = {name: getattr(options, name) for name in _KEYWORDS}
     with ProgressDisplay() as progress:
         from trtready.api.bench import bench
         from trtready.render.bench import summary
         from trtready.report.codec import to_json
 
         progress("Timing", None)
-        result = bench(path, **own, **{name: getattr(options, name) for name in _SHARED})
+        result = bench(path, baseline=baseline, max_regression=max_regression, duration=duration, **keywords)
     click.echo(summary(result), err=as_json)
     if as_json:
         click.echo(to_json(result), nl=False)

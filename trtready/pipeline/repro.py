@@ -59,7 +59,7 @@ def of_mismatch(job: Job, stage: str, parting: FirstDifference, reference: Runna
 
 def of_blocker(job: Job, part: Model, profiles: Sequence[Profile]) -> None:
     """No inputs are needed: the fault shows before anything runs."""
-    _start(job, part, trtexec_line(job.workers.target, job.options, list(profiles)))
+    _start(job, part, trtexec_line(job.workers.target, job.options, list(profiles), part.output_names))
 
 
 def _start(job: Job, part: Model, command: str) -> Path:

@@ -1,4 +1,8 @@
-"""Every difference between TensorRT 10, TensorRT 11 and TensorRT for RTX. Runs in a child process."""
+"""The calls into TensorRT's Python bindings that differ between TensorRT 10, TensorRT 11 and TensorRT for RTX.
+
+Layer attributes that only some releases have are marked in `readback/snapshot.py`. Which product is installed, and
+which cards it supports, is in `backends/machine.py`. A `Library` is made only in a child process.
+"""
 
 import contextlib
 import ctypes
@@ -31,6 +35,11 @@ def type_name(dtype: Any) -> str:
     return _TYPE_NAMES.get(dtype.name, str(dtype.name).lower())
 
 
+def polygraphy_environment(target: Target) -> dict[str, str]:
+    """The variable that makes Polygraphy import this TensorRT."""
+    return {"POLYGRAPHY_USE_TENSORRT_RTX": "1" if target == "rtx" else "0"}
+
+
 class Library:
     """One TensorRT, with its plugins loaded. TensorRT gives the reason for a failure only to its logger."""
 
@@ -60,7 +69,7 @@ class Library:
             self._load_plugin(Path(path).resolve())
 
     def _load_plugin(self, path: Path) -> None:
-        """Older libraries register themselves as they load. Newer ones export their creators."""
+        """Load a plugin library. Older ones register themselves as they load, and newer ones export creators."""
         try:
             loaded = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
         except OSError as error:
@@ -69,7 +78,9 @@ class Library:
             self.trt.get_plugin_registry().load_library(str(path))
 
     def take_errors(self) -> list[str]:
-        errors, self.errors[:] = list(self.errors), []
+        """The errors logged since the last call."""
+        errors = list(self.errors)
+        self.errors.clear()
         return errors
 
     @functools.cached_property
@@ -81,11 +92,13 @@ class Library:
             raise MachineError(f"{TITLES[self.target]} cannot start ({reason}): run `trtready doctor`") from None
 
     def new_network(self) -> Any:
-        """Strong typing is optional in TensorRT 10, and always on elsewhere."""
+        """A strongly typed network. Strong typing is optional in TensorRT 10, and always on elsewhere."""
         return self.builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
     def new_config(self, options: Options, gpu: Gpu | None) -> Any:
-        trt, config = self.trt, self.builder.create_builder_config()
+        """A builder config with the build options set."""
+        trt = self.trt
+        config = self.builder.create_builder_config()
         if not options.tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
         if options.workspace is not None:
@@ -126,14 +139,14 @@ class Library:
         Path(new.name).replace(path)
 
     def new_runtime(self, trusted: bool) -> Any:
-        """A version-compatible plan carries code, which TensorRT runs only when told to trust it."""
+        """A runtime. Only a `trusted` one loads version-compatible plans, since those carry code."""
         runtime = self.trt.Runtime(self.logger)
         if trusted:
             runtime.engine_host_code_allowed = True
         return runtime
 
     def new_context(self, engine: Any) -> Any:
-        """RTX compiles kernels for new shapes in the background unless told to do so at once."""
+        """An execution context, or None. RTX is told to compile kernels for a new shape at once, not later."""
         if self.target != "rtx":
             return engine.create_execution_context()
         runtime_config = engine.create_runtime_config()
@@ -143,5 +156,11 @@ class Library:
         return engine.create_execution_context(runtime_config)
 
     def can_capture(self, context: Any, stream: int) -> bool:
-        """Classic TensorRT cannot be asked: there, a capture is simply tried."""
+        """Whether to try capturing a CUDA graph. Classic TensorRT cannot be asked, so it is always tried."""
         return self.target != "rtx" or bool(context.is_stream_capturable(stream))
+
+    def aliased_input(self, engine: Any, output: str) -> str | None:
+        """The input whose buffer an output must share, as a KV cache does. Releases before 10.15 have no aliases."""
+        if not hasattr(engine, "get_aliased_input_tensor"):
+            return None
+        return engine.get_aliased_input_tensor(output) or None

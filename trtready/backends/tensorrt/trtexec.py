@@ -1,25 +1,28 @@
 """The command that builds the same engine with NVIDIA's own tool."""
 
 import shlex
+from collections.abc import Collection
 
 from trtready.backends.machine import Target
+from trtready.backends.tensorrt.compat import RENAMED
 from trtready.options import Options
 from trtready.report.findings import Profile
 
 _COMPATIBILITY = {"ampere+": "ampere+", "same-compute-capability": "sameComputeCapability"}
 
 
-def trtexec_line(
-    target: Target, options: Options, profiles: list[Profile], model: str = "model.onnx", engine: str = "model.engine"
-) -> str:
-    """Quoted for a POSIX shell. TensorRT for RTX calls its tool `tensorrt_rtx`."""
+def trtexec_line(target: Target, options: Options, profiles: list[Profile], outputs: Collection[str] = ()) -> str:
+    """The command, quoted for a POSIX shell. `outputs` names the model's, since the parser renames an input among them.
+
+    TensorRT for RTX calls its tool `tensorrt_rtx`.
+    """
     words = ["trtexec", "--stronglyTyped"] if target == "tensorrt" else ["tensorrt_rtx"]
-    words += [f"--onnx={model}", f"--saveEngine={engine}"]
+    words += ["--onnx=model.onnx", "--saveEngine=model.engine"]
     for index, profile in enumerate(profiles):
         if len(profiles) > 1:
             words.append(f"--profile={index}")
         if profile:
-            words += [f"--{end}Shapes={_shapes(profile, end)}" for end in ("min", "opt", "max")]
+            words += [f"--{end}Shapes={_shapes(profile, end, outputs)}" for end in ("min", "opt", "max")]
     words += [f"--staticPlugins={library}" for library in options.plugin]
     if options.device:
         words.append(f"--device={options.device}")
@@ -40,8 +43,11 @@ def trtexec_line(
     return shlex.join(words)
 
 
-def _shapes(profile: Profile, end: str) -> str:
-    return ",".join(
-        (f"'{name}'" if ":" in name else name) + ":" + ("x".join(map(str, getattr(ranges, end))) or "scalar")
-        for name, ranges in profile.items()
-    )
+def _shapes(profile: Profile, end: str, outputs: Collection[str]) -> str:
+    entries = []
+    for name, ranges in profile.items():
+        parsed_name = RENAMED + name if name in outputs else name
+        quoted = f"'{parsed_name}'" if ":" in name else parsed_name
+        sizes = "x".join(map(str, getattr(ranges, end)))
+        entries.append(f"{quoted}:{sizes or 'scalar'}")
+    return ",".join(entries)
