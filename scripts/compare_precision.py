@@ -43,8 +43,8 @@ def run(path, report, feed, scratch):
     assign_names(work.model)
     products = [(node, factors) for node in work.model.graph.walk() if (factors := multiply_adds(node))]
     counts = [(volume(factors, work.plan.points[0][1]), node.output.dtype in HALVES) for node, factors in products]
-    with Runtime() as runtime, on_runtime("", in_float32(work.model, HALVES), runtime, scratch).loaded() as call:
-        return call(feed), sum(count for count, half in counts if half) / sum(count for count, _ in counts)
+    with Runtime() as runtime, on_runtime("", in_float32(work.model, HALVES), runtime, scratch).loaded() as runner:
+        return runner.run(feed), sum(count for count, half in counts if half) / sum(count for count, _ in counts)
 
 
 def cells(got, share, want):

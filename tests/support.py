@@ -18,7 +18,8 @@ from trtready.backends.tensorrt.builder import EngineBuilder
 from trtready.graph.files import Source
 from trtready.graph.save import save
 from trtready.options import Options
-from trtready.pipeline.graph_stage import Work, fold_graph, make_target, prepare_graph
+from trtready.pipeline.folding import fold_graph
+from trtready.pipeline.graph_stage import make_target, prepare_graph
 from trtready.rewrite.opsets import opset_to_save
 from trtready.rewrite.settings import Settings
 from trtready.target import Target
@@ -84,7 +85,7 @@ def run_parsed(path, feed):
 
 @dataclass
 class Prepared:
-    work: Work
+    work: object
     path: Path
 
     @property

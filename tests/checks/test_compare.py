@@ -3,7 +3,8 @@ import pytest
 
 from tests.support import folded, model, normal
 from trtready.checks import ties
-from trtready.checks.compare import Tolerance, compare
+from trtready.checks.compare import compare
+from trtready.checks.tolerance import Tolerance
 from trtready.errors import InputError
 from trtready.options import Options
 

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 from tests.support import model, normal, run
-from trtready.pipeline import graph_stage
 from trtready.repairs.catalogue import all_rules
 from trtready.rewrite.rule import Phase, Rule
+from trtready.target import Target
 
 TRILU = "(float[3,3] x) => (float[3,3] y) { e = Exp(x) \n [triangle] t = Trilu(e) \n y = Neg(t) }"
 
@@ -17,7 +17,7 @@ def plant(monkeypatch):
     def add(ops, function):
         planted = Rule("planted", "exact", "Wrong.", "test", Phase.PATTERN, tuple(ops.split()), on_node=function)
         rules = all_rules() | {"planted": planted}
-        for module in ("pipeline.graph_stage", "pipeline.references"):
+        for module in ("pipeline.graph_stage",):
             monkeypatch.setattr(f"trtready.{module}.all_rules", lambda: rules)
 
     return add
@@ -80,7 +80,7 @@ def test_the_parse_check_sees_a_misread_node(prepare, tmp_path):
 
 def test_a_misread_node_is_lowered_by_another_route(prepare, monkeypatch):
     silent = {limit.name for rule in all_rules().values() for limit in rule.limits if limit.silent}
-    monkeypatch.setattr("trtready.pipeline.stages.make_target", lambda name, _: graph_stage.Target(name, silent))
+    monkeypatch.setattr("trtready.pipeline.graph_stage.Target", lambda name, _: Target(name, silent))
     report = prepare(model('(float[1,2,4,4] x) => (float[] y) { y = SpaceToDepth<blocksize=2, mode="CRD">(x) }', 28))
     assert (report.status, report.stage("parse_check").status) == ("ready", "passed")
     assert any("misread" in note for note in report.notes)

@@ -8,7 +8,7 @@ import pytest
 import trtready
 from tests.support import assert_same, dense, model, normal, run, write
 from trtready.backends.tensorrt.faults import Fault
-from trtready.pipeline.building import Build
+from trtready.pipeline.blame import blame
 from trtready.repairs.catalogue import all_rules
 from trtready.report.codec import read_report
 from trtready.target import limits
@@ -34,7 +34,7 @@ def test_every_blocker_is_listed_with_a_starter_script(prepare, tmp_path):
     report = prepare(model(UNKNOWN, domains={"ext": 1}))
     assert (report.status, [blocker.node for blocker in report.blockers]) == ("blocked", ["first", "second", "third"])
     assert [node.op_type for node in onnx.load(tmp_path / "out/repro/model.onnx").graph.node] == ["Pool"]
-    script = report.blockers[0].hint.split("edit.py:\n")[1].replace("node.op == 'Pool'", "node.domain")
+    script = report.blockers[0].script.replace("node.op == 'Pool'", "node.domain")
     (tmp_path / "edit.py").write_text(script.replace("MyPlugin", "Tanh"))
     assert prepare(model(UNKNOWN, domains={"ext": 1}), surgery=tmp_path / "edit.py").status == "ready"
 
@@ -68,8 +68,11 @@ def test_models_from_memory_are_left_as_they_are(tmp_path):
 
 def test_a_fault_that_names_no_node_is_narrowed_down(prepare, monkeypatch, tmp_path):
     """The builder's real refusal of a long TopK, with the node's name taken out of it."""
-    blame = Build._blame
-    monkeypatch.setattr(Build, "_blame", lambda self, faults: blame(self, [Fault(f.stage, f.message) for f in faults]))
+
+    def without_names(context, prepared, profiles, faults, seconds):
+        return blame(context, prepared, profiles, [Fault(fault.stage, fault.message) for fault in faults], seconds)
+
+    monkeypatch.setattr("trtready.pipeline.build.blame", without_names)
     monkeypatch.setattr("trtready.target.Target.refusals", lambda self, node: ())
     lines = [f"v{i + 1} = Sin(v{i})" for i in range(12)]
     lines[7] = "[sort] v8, order = TopK(v7, k)"

@@ -8,7 +8,8 @@ import pytest
 from tests import support
 from tests.support import normal
 from trtready.api.prepare import run_prepare
-from trtready.checks.compare import Tolerance, compare, cosine
+from trtready.checks.compare import compare, cosine
+from trtready.checks.tolerance import Tolerance
 from trtready.checks.variants import in_float32
 from trtready.graph import dtypes
 from trtready.graph.dtypes import HALVES

@@ -10,7 +10,7 @@ from onnx.backend.test.case.node import collect_testcases
 from trtready.graph.dims import evaluate
 from trtready.graph.files import Source
 from trtready.options import Options
-from trtready.pipeline.graph_stage import fold_graph
+from trtready.pipeline.folding import fold_graph
 from trtready.profiles.sizing import Sizing
 from trtready.repairs.catalogue import all_rules
 from trtready.rewrite.settings import Settings

@@ -1,35 +1,45 @@
 """`prepare` and `check`: around the stages, the source, the output folder and the report's files."""
 
 import dataclasses
+import hashlib
 import importlib.metadata
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
+from google.protobuf.message import EncodeError
 
 from trtready.api.keywords import with_keywords_of
 from trtready.backends import machine
 from trtready.backends.tensorrt.trtexec import trtexec_line
-from trtready.errors import InputError
+from trtready.errors import InputError, MachineError
 from trtready.graph.files import Source
 from trtready.options import Options
-from trtready.output.folder import REPORT, check_folder, publish, route, staging_for
-from trtready.output.store import digest_of, source_digest
+from trtready.output.folder import ENGINE, REPORT, check_folder, holds_a_success, publish, route, staging_for
+from trtready.output.repro import write_repro
+from trtready.output.store import digest_of, source_digest, version_of
 from trtready.output.triton import check_triton, deliver, model_name
-from trtready.pipeline.describe import verdict
-from trtready.pipeline.graph_stage import make_target
-from trtready.pipeline.job import ENGINE, Job, Listener, silent
+from trtready.pipeline.assemble import Result, Run, assemble, describe, graph_outcomes
+from trtready.pipeline.blame import refused_by_tables
+from trtready.pipeline.context import Context
+from trtready.pipeline.retry import Avoid
+from trtready.pipeline.run import graph_stage, run
 from trtready.pipeline.source import ModelLike, open_source, run_surgery, user_feeds, weight_files
-from trtready.pipeline.stages import graph_work, run_stages
 from trtready.pipeline.workers import Workers
+from trtready.progress import Listener, silent
 from trtready.render.html import to_html
 from trtready.report import Report
 from trtready.report.codec import to_json
+from trtready.version import __version__
 
 if TYPE_CHECKING:
-    from trtready.pipeline.cache import Cache
+    from trtready.output.cache import Cache
+
+_PAGE, _LOG = "report.html", "tensorrt.log"
 
 
 @with_keywords_of(Options)
@@ -68,33 +78,33 @@ def run_prepare(
         workers = workers or stack.enter_context(Workers(target, options))
         if not options.cache:
             workers.start()
-        job = _job(source, options, workers, staging, listener)
-        report = job.report
-        report.folder, report.source.from_folder = str(folder), route(folder, source.path)
-        cache = _cache(job, files) if options.cache else None
-        hashing = cache or options.build or options.verify or options.benchmark
-        named = _by_name("source", files) | _by_name("given", [*given, *map(Path, options.plugin)]) if hashing else {}
-        digests = {name: workers.threads.submit(source_digest, path) for name, path in named.items()}
+        context = _context(source, options, workers, staging, listener)
+        versions_before = list(map(version_of, files))
+        sources = _hash(context, _by_name("source", files))
+        others = _hash(context, _by_name("given", [*given, *map(Path, options.plugin)]))
+        if options.cache:
+            context = dataclasses.replace(context, cache=_cache(context, sources, folder))
         logged = len(workers.log)
-        if not (cache and cache.restore([digests[name].result() for name in _by_name("source", files)])):
-            workers.start()
-            run_stages(job)
-        known = cache.digests if cache and not report.exit_status else {}
-        digests |= {
-            name: workers.threads.submit(digest_of, staging / name)
-            for name in report.files
-            if hashing and "/" not in name and name not in known
-        }
-        if log := workers.log[logged:]:
-            (staging / "tensorrt.log").write_text(log, encoding="utf-8", errors="backslashreplace")
-            job.keep(staging / "tensorrt.log")
-        hashes = {name: digest.result() for name, digest in digests.items()}
-        report.hashes = dict(sorted((hashes | {name: known[name] for name in report.files if name in known}).items()))
-        if cache:
-            cache.keep()
-        report.trtexec = trtexec_line(target, options, report.profiles, [output.name for output in report.outputs])
-        report.verdict = verdict(report)
-        write_reports(job)
+        result = _reused(context) or run(context)
+        written = _write_files(context, result, workers.log[logged:])
+        about = dataclasses.replace(
+            _about(context),
+            from_folder=route(folder, source.path),
+            folder=str(folder),
+            files=[*written, _PAGE, REPORT],
+            hashes=_hashes(context, result, written, sources | others),
+            trtexec=trtexec_line(target, options, result.known.profiles, [port.name for port in result.known.outputs]),
+        )
+        report = assemble(about, result)
+        if context.cache:
+            if versions_before == list(map(version_of, files)):
+                context.cache.keep(report)
+            report = assemble(dataclasses.replace(about, notes=context.cache.notes), result)
+        if report.machine_fault and holds_a_success(folder):
+            note = f"Nothing was written: the earlier result in {folder} is as it was."
+            return assemble(dataclasses.replace(about, files=[], notes=[note]), result)
+        (staging / _PAGE).write_text(to_html(report), encoding="utf-8", errors="backslashreplace")
+        (staging / REPORT).write_text(to_json(report), encoding="utf-8")
         publish(staging, folder, report.files)
     if options.triton and report.status == "ready":
         deliver(report, folder / ENGINE, Path(options.triton), model_name(source.path))
@@ -105,51 +115,101 @@ def run_check(model: ModelLike, options: Options, listener: Listener = silent) -
     target = machine.choose_target(options.target)
     options = dataclasses.replace(options, build=False, verify=False, benchmark=False)
     with Workers(target, options) as workers:
-        job = _job(open_source(model), options, workers, Path(), listener)
-        report = job.report
-        report.blockers = graph_work(job, make_target(target, options)).blockers
-    if report.blockers and (stage := report.stage("repair")):
-        report.status, stage.status, stage.reason = "blocked", "failed", report.blockers[0].reason
-    report.verdict = verdict(report)
-    return report
+        context = _context(open_source(model), options, workers, Path(), listener)
+        prepared = graph_stage(context, Avoid())
+    outcomes = graph_outcomes(prepared) | ({"repair": refused_by_tables(prepared)} if prepared.blockers else {})
+    return assemble(_about(context), Result(describe(prepared), outcomes))
 
 
-def write_reports(job: Job) -> None:
-    job.keep(job.staging / "report.html")
-    job.keep(job.staging / REPORT)
-    (job.staging / "report.html").write_text(to_html(job.report), encoding="utf-8", errors="backslashreplace")
-    (job.staging / REPORT).write_text(to_json(job.report), encoding="utf-8")
+def _context(source: Source, options: Options, workers: Workers, staging: Path, listener: Listener) -> Context:
+    if options.surgery:
+        source = run_surgery(source, Path(options.surgery))
+    return Context(source, options, user_feeds(source, options), workers, staging, listener)
 
 
-def _cache(job: Job, sources: list[Path]) -> "Cache":
-    from trtready.pipeline.cache import Cache
+def _about(context: Context) -> Run:
+    versions = {"trtready": __version__, "onnx": onnx.__version__, "numpy": np.__version__}
+    if context.options.verify:
+        found = (d for name in ("onnxruntime-gpu", "onnxruntime") for d in importlib.metadata.distributions(name=name))
+        versions["onnxruntime"] = next((distribution.version for distribution in found), "")
+    return Run(context.workers.target, context.options.changed(), versions, str(context.source.path or ""))
 
-    cache = Cache(job, sources)
-    job.cached_engine = cache.engine
-    return cache
+
+def _cache(context: Context, sources: Mapping[str, Future[str]], folder: Path) -> "Cache | None":
+    """Return None where the run has no key: the machine cannot build, or the model is too large to serialise."""
+    from trtready.output.cache import Cache, Ingredients
+
+    options, workers, source = context.options, context.workers, context.source
+    digests = [digest.result() for digest in sources.values()]
+    release, gpu = "", None
+    try:
+        if options.surgery or source.path is None:  # A script can read anything, so its result is what counts.
+            digests.append(hashlib.sha256(source.proto.SerializeToString(deterministic=True)).hexdigest())
+        if options.build:
+            gpu = workers.machine.result().gpu
+            release = machine.installed_version(workers.target) or workers.builder.version
+    except (MachineError, EncodeError):
+        return None
+    ingredients = Ingredients(workers.target, options, digests, context.feeds, _about(context).versions, release, gpu)
+    return Cache(ingredients, context.staging, folder)
+
+
+def _reused(context: Context) -> Result | None:
+    """Return the cached result, or else start the child processes that a full run needs."""
+    if context.cache:
+        from trtready.pipeline.reuse import reuse
+
+        if result := reuse(context, context.cache):
+            return result
+    context.workers.start()
+    return None
+
+
+def _write_files(context: Context, result: Result, log: str) -> list[str]:
+    """Write what goes beside the model, and return the names of all the result's files but the reports."""
+    names = [*result.files, *([ENGINE] if result.status == "ready" else [])]
+    if result.repro:
+        names += write_repro(result.repro, context.staging, context.workers.target, context.options)
+    if log:
+        (context.staging / _LOG).write_text(log, encoding="utf-8", errors="backslashreplace")
+        names.append(_LOG)
+    return names
+
+
+def _is_hashed(options: Options) -> bool:
+    """Hashing would be most of the cost of a run that only works on the graph."""
+    return options.cache or options.build or options.verify or options.benchmark
+
+
+def _hash(context: Context, files: Mapping[str, Path]) -> dict[str, Future[str]]:
+    """Start hashing the user's files in the background."""
+    if not _is_hashed(context.options):
+        return {}
+    return {name: context.workers.threads.submit(source_digest, path) for name, path in files.items()}
+
+
+def _hashes(
+    context: Context, result: Result, written: Sequence[str], given: Mapping[str, Future[str]]
+) -> dict[str, str]:
+    """Return the digests of the user's files, and of the model and the engine."""
+    if not _is_hashed(context.options):
+        return {}
+    delivered = [name for name in written if name in (*result.files, ENGINE)]
+    is_current = result.status == "ready" or result.cached
+    known = context.cache.digests if context.cache and is_current else {}
+    pending = dict(given) | {
+        name: context.workers.threads.submit(digest_of, context.staging / name)
+        for name in delivered
+        if name not in known
+    }
+    return {name: known[name] for name in delivered if name in known} | {n: d.result() for n, d in pending.items()}
 
 
 def _by_name(kind: str, paths: list[Path]) -> dict[str, Path]:
-    """The names under which files, and the files in folders, are listed among the report's hashes."""
+    """Return the files, and the files in folders, by the names under which the report lists their hashes."""
     named: dict[str, Path] = {}
     for path in paths:
         for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
             name = f"{kind}/{file.relative_to(path.parent).as_posix()}"
             named[f"{name} ({len(named) + 1})" if name in named else name] = file
     return named
-
-
-def _job(source: Source, options: Options, workers: Workers, staging: Path, listener: Listener) -> Job:
-    report = Report(target=workers.target, options=options.changed())
-    report.source.path = str(source.path or "")
-    report.versions |= {"onnx": onnx.__version__, "numpy": np.__version__}
-    if options.verify:
-        report.versions["onnxruntime"] = _runtime_version()
-    if options.surgery:
-        source = run_surgery(source, Path(options.surgery))
-    return Job(source, options, user_feeds(source, options), workers, staging, listener, report)
-
-
-def _runtime_version() -> str:
-    found = (d for name in ("onnxruntime-gpu", "onnxruntime") for d in importlib.metadata.distributions(name=name))
-    return next((distribution.version for distribution in found), "")

@@ -6,19 +6,22 @@ from pathlib import Path
 
 from trtready.api.keywords import with_keywords_of
 from trtready.backends import machine
+from trtready.checks.engine import check_engine
 from trtready.errors import InputError, MachineError
 from trtready.graph.files import open_model
 from trtready.graph.naming import assign_names
 from trtready.options import Options, StrPath
-from trtready.output.folder import NAMES, REPORT
+from trtready.output.folder import ENGINE, MODEL, NAMES, REPORT
 from trtready.output.store import digest_of
-from trtready.pipeline.checks import Checks
-from trtready.pipeline.describe import verdict
-from trtready.pipeline.engine_check import check_engine
+from trtready.pipeline.assemble import Result, Run, assemble
+from trtready.pipeline.context import Context
+from trtready.pipeline.engines import engines_of
 from trtready.pipeline.graph_stage import analyse
-from trtready.pipeline.job import ENGINE, MODEL, Job, Listener, silent
+from trtready.pipeline.run import check_setup
 from trtready.pipeline.source import user_feeds
+from trtready.pipeline.stages import Stages
 from trtready.pipeline.workers import Workers
+from trtready.progress import Listener, silent
 from trtready.report import Report
 from trtready.report.codec import read_report
 
@@ -44,19 +47,28 @@ def run_verify(place: StrPath, options: Options, listener: Listener = silent) ->
     _check_version(stored, target, options)
     found = machine.probe(target, options)
     if found.gpu is None:
-        raise MachineError(f"the folder is whole, but its engine cannot be run here: {found.why_not}")
+        raise MachineError(f"the folder's files are intact, but its engine cannot be run here: {found.why_not}")
     source = open_model(folder / MODEL)
+    stages = Stages(options, listener)
     with tempfile.TemporaryDirectory() as staging, Workers(target, options) as workers:
-        report = dataclasses.replace(stored, comparisons=[], notes=[], files=[], benchmark=None)
-        job = Job(source, options, user_feeds(source, options), workers, Path(staging).resolve(), listener, report)
-        work = analyse(source, target, stored.profiles, job.examples)
-        assign_names(work.model)
-        check_engine(Checks(job, work), folder / ENGINE)
-    report.files = []
-    if (stage := report.stage("engine_check")) and stage.status == "skipped":
-        report.machine_fault = stage.reason
-    report.verdict = verdict(report)
-    return report
+        context = Context(source, options, user_feeds(source, options), workers, Path(staging).resolve(), listener)
+        prepared = analyse(source, target, stored.profiles, context.examples)
+        assign_names(prepared.model)
+        engines = engines_of(context, folder / ENGINE, stored.profiles)
+        outcome = stages.run("engine_check", check_engine, check_setup(context, prepared), engines)
+    if outcome.result == "skipped":
+        stages.record("engine_check", dataclasses.replace(outcome, result="fault"))
+    about = Run(
+        stored.target,
+        stored.options,
+        stored.versions,
+        stored.source.path,
+        stored.source.from_folder,
+        stored.folder,
+        hashes=stored.hashes,
+        trtexec=stored.trtexec,
+    )
+    return assemble(about, Result(dataclasses.replace(stored, comparisons=[], notes=[]), stages.outcomes))
 
 
 def _whole_result(folder: Path) -> Report:

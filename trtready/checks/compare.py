@@ -1,72 +1,26 @@
 """Compare outputs. Integers and booleans are exact; the tolerance for floats follows the type and the scale."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from trtready.errors import InputError, choices
+from trtready.checks.tolerance import DEFAULTS, Tolerance
 from trtready.graph import dtypes
 from trtready.graph.dtypes import Array
-from trtready.options import Options
 from trtready.report.findings import OutputError
 
-Arithmetic = Literal["float32", "tf32", "float16", "bfloat16"]
-
-DEFAULTS: dict[Arithmetic, tuple[float, float]] = {
-    "float32": (1e-3, 5e-4),
-    "tf32": (1e-2, 2e-2),
-    "float16": (1e-2, 2e-2),
-    "bfloat16": (5e-2, 1e-1),
-}
-"""rtol, and atol as a share of the reference's mean magnitude. TF32 and float16 both keep 10 bits."""
 _SENTINEL = 1e4
 _FLOOR = 1e-3
 """An output that is all zeros has no scale of its own, and gets this one."""
 
 
-@dataclass(frozen=True)
-class Tolerance:
-    """`rtol` and `atol` hold the user's own by output name, with "" for all outputs.
-
-    `as_a_whole` is for TF32 and half precision, whose errors have a long tail: see `_is_close_as_a_whole`.
-    """
-
-    arithmetic: Arithmetic = "float32"
-    rtol: Mapping[str, float] = field(default_factory=dict)
-    atol: Mapping[str, float] = field(default_factory=dict)
-    as_a_whole: bool = False
-
-    @classmethod
-    def of(cls, options: Options, outputs: Collection[str], arithmetic: Arithmetic = "float32") -> Self:
-        return cls(arithmetic, _by_name(options.rtol, outputs, "--rtol"), _by_name(options.atol, outputs, "--atol"))
-
-    def is_given(self, name: str) -> bool:
-        return any(key in given for given in (self.rtol, self.atol) for key in (name, ""))
-
-    def at(self, name: str, scale: float) -> tuple[float, float]:
-        rtol, share = DEFAULTS[self.arithmetic]
-        return self.rtol.get(name, self.rtol.get("", rtol)), self.atol.get(name, self.atol.get("", share * scale))
-
-
-def coarsest(*kinds: Arithmetic) -> Arithmetic:
-    return max(kinds, key=list(DEFAULTS).index)
-
-
-def _by_name(texts: Sequence[str | float], outputs: Collection[str], option: str) -> dict[str, float]:
-    given = {}
-    for text in map(str, texts):
-        name, _, number = text.rpartition(":")
-        name = name if name in outputs else name.strip("'\" ")
-        if name and name not in outputs:
-            raise InputError(f"{option}: the model has no output {name!r}: {choices(name, outputs)}")
-        given[name] = float(number)
-    return given
-
-
 def is_float(array: Array) -> bool:
     return array.dtype.kind in "fV" or dtypes.from_numpy(array.dtype) in dtypes.FLOATS
+
+
+def agree(got: Mapping[str, Array], want: Mapping[str, Array], tolerance: Tolerance) -> bool:
+    return all(error.passed for error in compare_all(got, want, tolerance))
 
 
 def compare_all(got: Mapping[str, Array], want: Mapping[str, Array], tolerance: Tolerance) -> list[OutputError]:
@@ -132,7 +86,9 @@ def _is_close_as_a_whole(
     """The RMS error is small, at most 1% of the elements are far off, and none is off by a quarter of the largest."""
     far = gap > 3 * (error.atol + error.rtol * size)
     wild = far & (gap > size.max(where=ordinary, initial=0) / 4)
-    return bool(overall <= DEFAULTS[tolerance.arithmetic][1] and far.mean() <= 0.01 and not wild.any())
+    return bool(
+        overall <= tolerance.margin * DEFAULTS[tolerance.arithmetic][1] and far.mean() <= 0.01 and not wild.any()
+    )
 
 
 def _ordinary(values: Array, finite: Array) -> Array:

@@ -1,20 +1,23 @@
 """Decide whether a difference between outputs is a fault, or something that the model does to any rounding error."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
 
 from trtready.backends.onnxruntime import RunError
-from trtready.checks import ties
-from trtready.checks.compare import Tolerance, compare, compare_all, is_float, relative_error
-from trtready.checks.inputs import Arrays
+from trtready.checks import ties, variants
+from trtready.checks.compare import compare, compare_all, is_float, relative_error
+from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.locate import FirstDifference, Search
-from trtready.graph import Node, dtypes
-from trtready.graph.walk import reads, upstream
+from trtready.checks.runnable import Runnable
+from trtready.checks.tolerance import Tolerance
+from trtready.graph import Node, Value, dtypes
+from trtready.graph.walk import reads, tensors_of, upstream
+from trtready.profiles.cost import bytes_of
 from trtready.report.findings import OutputError
+from trtready.rewrite.prepared import Prepared
 
-SECONDS = 120
-UNSTABLE = "unstable"
 _MOST_PINS = 8
 _MOST_UNSTABLE_PINS = 2
 _NOISE_MARGIN = 3
@@ -28,12 +31,13 @@ _JUMPS = frozenset(
 
 
 @dataclass
-class Ruling:
+class Assessment:
     """`parting` is set where the outputs differ for a reason that is a fault. `note` says what else was found."""
 
     errors: list[OutputError]
-    parting: FirstDifference | None = None
+    first_difference: FirstDifference | None = None
     note: str = ""
+    gaps: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -51,29 +55,29 @@ class Judge:
     nudged: Callable[[Arrays], Arrays] | None
     tolerance: Tolerance
     free_order: bool = False
-    deadline: float = field(default_factory=lambda: time.monotonic() + SECONDS)
+    follows: bool = True
 
-    def rule(self, feed: Arrays, got: Arrays, want: Arrays) -> Ruling:
-        ruling = Ruling(compare_all(got, want, self.tolerance))
-        if ruling.passed:
-            return ruling
+    def rule(self, feed: Arrays, got: Arrays, want: Arrays) -> Assessment:
+        assessment = Assessment(compare_all(got, want, self.tolerance))
+        if assessment.passed:
+            return assessment
         try:
             if self.free_order:
-                self._allow_ties(ruling, feed, got, want)
-            unstable = not ruling.passed and self._allow_noise(ruling, feed, got, want)
-            if not ruling.passed:
-                self._follow(ruling, feed, want, unstable)
+                self._allow_ties(assessment, feed, got, want)
+            unstable = not assessment.passed and self._allow_noise(assessment, feed, got, want)
+            if not assessment.passed and self.follows:
+                self._follow(assessment, feed, want, unstable)
         except RunError as error:
-            ruling.note = f"The search for the first tensor that differs stopped: {error}"
-        return ruling
+            assessment.note = f"The search for the first tensor that differs stopped: {error}"
+        return assessment
 
-    def _allow_ties(self, ruling: Ruling, feed: Arrays, got: Arrays, want: Arrays) -> None:
+    def _allow_ties(self, assessment: Assessment, feed: Arrays, got: Arrays, want: Arrays) -> None:
         model = self.search.subject.model
         if (ordered := ties.reorder_rows(model, got, want, self.tolerance)) is not None:
             errors = compare_all(ordered, want, self.tolerance)
             if all(error.passed for error in errors):
-                ruling.errors, ruling.note = errors, "Rows with equal scores came in another order."
-        for error in ruling.errors:
+                assessment.errors, assessment.note = errors, "Rows with equal scores came in another order."
+        for error in assessment.errors:
             node = (
                 None if error.passed or error.name not in got else ties.chooser(self.search.subject.tensors[error.name])
             )
@@ -82,14 +86,14 @@ class Judge:
                 if ties.is_tie(node, scores, got[error.name], want[error.name], self.tolerance):
                     error.passed, error.note = True, "the indices that differ are ties"
 
-    def _allow_noise(self, ruling: Ruling, feed: Arrays, got: Arrays, want: Arrays) -> bool:
+    def _allow_noise(self, assessment: Assessment, feed: Arrays, got: Arrays, want: Arrays) -> bool:
         """Pass what lies within the reference's disagreement with itself. Say whether the rest is unstable too."""
         try:
             other = self.nudged(feed) if self.nudged else want
         except RunError:
             return False
         unstable = True
-        for error in ruling.errors:
+        for error in assessment.errors:
             name = error.name
             if error.passed:
                 continue
@@ -103,26 +107,27 @@ class Judge:
             noise = relative_error(other[name], want[name]) if is_float(want[name]) else 1.0
             if noise <= _MOST_NOISE and relative_error(got[name], want[name]) <= _NOISE_MARGIN * noise:
                 error.passed, error.note = True, f"rounding alone moves the reference by {noise:.1e} (relative RMS)"
-                ruling.note = "The model amplifies rounding, and the difference is within what it does to itself."
+                assessment.note = "The model amplifies rounding, and the difference is within what it does to itself."
         return unstable
 
-    def _follow(self, ruling: Ruling, feed: Arrays, want: Arrays, unstable: bool) -> None:
+    def _follow(self, assessment: Assessment, feed: Arrays, want: Arrays, unstable: bool) -> None:
         """Walk from one parting to the next. Where the model only amplified rounding, hold that tensor and go on."""
         pins: Arrays = {}
-        errors = ruling.errors
+        errors = assessment.errors
         subject = self.search.subject
         while wrong := [error.name for error in errors if not error.passed]:
             if wrong[0] not in subject.tensors or wrong[0] not in self.search.reference.tensors:
                 return
-            spent = time.monotonic() > self.deadline or len(pins) >= (_MOST_UNSTABLE_PINS if unstable else _MOST_PINS)
+            spent = len(pins) >= (_MOST_UNSTABLE_PINS if unstable else _MOST_PINS)
             if pins and spent:
                 for error in errors:
                     if not error.passed:
-                        error.passed, error.vacuous = True, UNSTABLE if unstable else "decided by near ties"
+                        error.passed = True
+                        assessment.gaps.append(f"{error.name!r} amplifies rounding, and was compared only up to there")
                 break
             parting = self.search.first_difference(wrong[0], feed, pins)
             if self.nudged is None or not self._only_amplifies(parting, feed, unstable):
-                ruling.parting = parting
+                assessment.first_difference = parting
                 return
             pins[parting.tensor] = parting.want[parting.tensor]
             errors = compare_all(subject.probe(list(want), feed, pins), want, self.tolerance)
@@ -131,7 +136,7 @@ class Judge:
             error.note = error.note or f"compared with {first!r} held at the reference's value"
         what = "The model disagrees with itself under rounding" if unstable else "A near tie fell the other way"
         reach = "It was checked up to there" if wrong else "Both sides of it agree"
-        ruling.errors, ruling.note = errors, f"{what}, first at {first!r}. {reach}."
+        assessment.errors, assessment.note = errors, f"{what}, first at {first!r}. {reach}."
 
     def _only_amplifies(self, parting: FirstDifference, feed: Arrays, unstable: bool) -> bool:
         """Whether the nodes at the parting are right, given the reference's own values before them."""
@@ -153,3 +158,52 @@ def _jumps(node: Node) -> bool:
     if node.op == "Cast":
         return node.attrs.get("to") not in dtypes.FLOATS
     return node.op in _JUMPS or any(_jumps(inner) for graph in node.subgraphs for inner in graph.nodes)
+
+
+class Excuse(Enum):
+    """A kind of difference that a check may allow."""
+
+    TIES = "equal scores in another order"
+    NOISE = "no more than rounding moves the reference itself"
+    DECISIONS = "a threshold that falls the other way on a rounding error"
+
+
+ROUNDING = frozenset({Excuse.NOISE, Excuse.DECISIONS})
+_FETCHABLE = dtypes.INTEGERS | {dtypes.FLOAT16, dtypes.FLOAT, dtypes.DOUBLE, dtypes.BOOL}
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two models that were run on one set of inputs."""
+
+    subject: Runnable
+    reference: Runnable
+    typed: Callable[[], Runnable]
+    prepared: Prepared
+    feed: Feed
+
+    def bytes_of(self, tensor: str) -> int | None:
+        """Return a tensor's size, or None for one that a runtime cannot hand back."""
+        value = self._tensors.get(tensor)
+        if value is None or value.container or value.dtype not in _FETCHABLE:
+            return None
+        return bytes_of(value, self.prepared.plan.sizing.point_of(self.feed.shapes))
+
+    @cached_property
+    def _tensors(self) -> dict[str, Value]:
+        return tensors_of(self.prepared.model)
+
+
+def assess(
+    pair: Pair, got: Arrays, want: Arrays, tolerance: Tolerance, excuses: frozenset[Excuse], locates: bool
+) -> Assessment:
+    def nudged(feed: Arrays) -> Arrays:
+        if Excuse.NOISE not in excuses:
+            return want
+        typed, step = pair.typed(), 2.0**-11 if tolerance.arithmetic == "tf32" else 2.0**-22
+        return typed.variant(variants.with_other_rounding(typed.model, step)).run(feed)
+
+    search = Search(pair.subject, pair.reference, Tolerance(tolerance.arithmetic), pair.bytes_of)
+    decides = Excuse.DECISIONS in excuses and any(map(_jumps, pair.prepared.model.graph.nodes))
+    judge = Judge(search, nudged if excuses & ROUNDING else None, tolerance, Excuse.TIES in excuses, locates or decides)
+    return judge.rule(pair.feed.arrays, got, want)

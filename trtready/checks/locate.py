@@ -6,9 +6,10 @@ Each round makes outputs of a few tensors only, spread over what is still in dou
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from trtready.checks.compare import Tolerance, compare
+from trtready.checks.compare import compare
 from trtready.checks.inputs import Arrays
 from trtready.checks.runnable import Runnable
+from trtready.checks.tolerance import Tolerance
 from trtready.graph.walk import reads, upstream
 
 _PROBES = 32

@@ -1,7 +1,7 @@
 """A model together with the means to run it, or any part of it."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from trtready.backends.onnxruntime import NAMES, Provider, Runtime
+from trtready.backends.onnxruntime import NAMES, Provider, RunError, Runtime, RunTimeout
 from trtready.checks.inputs import Arrays
 from trtready.graph import Model, Value, dtypes
 from trtready.graph.clone import clone
@@ -28,13 +28,20 @@ Opener = Callable[[Model], AbstractContextManager[Runner]]
 
 @dataclass(eq=False)
 class Runnable:
-    """`open` raises RunError if the model does not load. `whole` opens the file itself, where there is one."""
-
-    label: str
+    what: str
+    """What users call it, such as "the original"."""
     model: Model
     open: Opener
+    """Loads the model or a part of it. It raises RunError if the runtime refuses."""
     whole: Callable[[], AbstractContextManager[Runner]] | None = None
+    """Loads the thing itself, where that is more than the graph: a file or an engine."""
+    provider: Provider | None = None
     on_cpu: list[str] = field(default_factory=list)
+    """The nodes that the CUDA provider left to the CPU, once it is loaded."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.what} on {NAMES[self.provider]}" if self.provider else self.what
 
     @cached_property
     def tensors(self) -> dict[str, Value]:
@@ -42,20 +49,83 @@ class Runnable:
         return tensors_of(self.model)
 
     @contextmanager
-    def loaded(self) -> Iterator[Callable[[Arrays], Arrays]]:
+    def loaded(self) -> Iterator[Runner]:
         with self.whole() if self.whole else self.open(self.model) as runner:
-            self.on_cpu = getattr(runner, "on_cpu", [])
-            yield lambda feed: runner.run(fit(feed, self.model))
+            self.on_cpu[:] = getattr(runner, "on_cpu", self.on_cpu)
+            yield _Fitting(runner, self.model)
 
-    def part(self, outputs: Iterable[str], inputs: Collection[str] = (), pins: Arrays | None = None) -> Model:
-        typed = {name: _as_type(array, self.tensors[name].dtype) for name, array in (pins or {}).items()}
+    def run(self, feed: Arrays) -> Arrays:
+        """Load the model for one run."""
+        with self.loaded() as runner:
+            return runner.run(feed)
+
+    def variant(self, model: Model) -> "Runnable":
+        """Return another model on the same runtime."""
+        return Runnable(self.what, model, self.open, provider=self.provider)
+
+    def part(self, outputs: Iterable[str], inputs: Collection[str] = (), overrides: Arrays | None = None) -> Model:
+        typed = {name: _as_type(array, self.tensors[name].dtype) for name, array in (overrides or {}).items()}
         return clone(self.model, outputs, inputs, typed).model
 
-    def probe(self, outputs: Iterable[str], feed: Arrays, pins: Arrays | None = None) -> Arrays:
-        """Run only what makes these tensors, with the tensors in `pins` held at given values."""
-        part = self.part(outputs, (), pins) if self.tensors else self.model
-        with self.open(part) as runner:
-            return runner.run(fit(feed, part))
+    def probe(self, outputs: Iterable[str], feed: Arrays, overrides: Arrays | None = None) -> Arrays:
+        """Run only what makes these tensors, with the tensors in `overrides` held at given values."""
+        return self.variant(self.part(outputs, (), overrides) if self.tensors else self.model).run(feed)
+
+
+@dataclass
+class _Fitting:
+    runner: Runner
+    model: Model
+
+    def run(self, feed: Arrays) -> Arrays:
+        return self.runner.run(fit(feed, self.model))
+
+
+class FirstThatRuns:
+    """Runs a feed on the first of several models that takes it. Each stays loaded until the stack closes."""
+
+    def __init__(self, models: Iterable[Runnable], stack: ExitStack) -> None:
+        self._waiting, self._stack = iter(models), stack
+        self._known: list[Runnable] = []
+        self._runners: dict[Runnable, Runner | None] = {}
+        self.refusals: list[str] = []
+        """Why models did not load."""
+
+    def preferred(self) -> Runnable:
+        """Return the first model, without loading it."""
+        return next(self._each())
+
+    def first(self) -> Runnable | None:
+        """Return the first model that loads."""
+        return next((model for model in self._each() if self._runner(model)), None)
+
+    def run(self, feed: Arrays) -> tuple[Runnable, Arrays]:
+        """A time-out is final, since the next model would take as long."""
+        errors = []
+        for model in self._each():
+            if runner := self._runner(model):
+                try:
+                    return model, runner.run(feed)
+                except RunTimeout:
+                    raise
+                except RunError as error:
+                    errors.append(str(error))
+        raise RunError((errors or self.refusals or ["there is no runtime for it"])[0])
+
+    def _each(self) -> Iterator[Runnable]:
+        yield from list(self._known)
+        for model in self._waiting:
+            self._known.append(model)
+            yield model
+
+    def _runner(self, model: Runnable) -> Runner | None:
+        if model not in self._runners:
+            self._runners[model] = None
+            try:
+                self._runners[model] = self._stack.enter_context(model.loaded())
+            except RunError as error:
+                self.refusals.append(str(error))
+        return self._runners[model]
 
 
 def on_runtime(
@@ -67,15 +137,16 @@ def on_runtime(
     file: SerialisedModel | None = None,
 ) -> Runnable:
     return Runnable(
-        f"{what} on {NAMES[provider]}",
+        what,
         model,
         lambda part: runtime.load(serialise(part, scratch), provider),
         None if file is None else lambda: runtime.load(file, provider),
+        provider,
     )
 
 
 def fit(feed: Mapping[str, dtypes.Array], model: Model) -> Arrays:
-    """The feed in the model's own input types."""
+    """Return the feed in the model's own input types."""
     return {value.name: _as_type(feed[value.name], value.dtype) for value in model.graph.inputs if value.name in feed}
 
 

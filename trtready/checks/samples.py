@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -31,8 +32,15 @@ class Sampler:
         self, model: Model, plan: ProfilePlan, types: Mapping[str, int], values: Mapping[str, list[list[int]]]
     ) -> None:
         """`types` are those of the original's inputs, and `values` the ranges of shape inputs."""
-        self.plan, self.cost = plan, Cost(model)
-        self._types, self._values, self._roles = types, values, roles_of(model)
+        self.plan, self._model, self._types, self._values = plan, model, types, values
+
+    @cached_property
+    def cost(self) -> Cost:
+        return Cost(self._model)
+
+    @cached_property
+    def _roles(self) -> dict[str, Role]:
+        return roles_of(self._model)
 
     def ends(self) -> list[tuple[str, Point]]:
         """Each profile's min, opt and max."""

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from trtready.checks.compare import Tolerance, compare, is_float
+from trtready.checks.compare import compare, is_float
 from trtready.checks.inputs import Arrays
+from trtready.checks.tolerance import Tolerance
 from trtready.graph import Model, Node, Value, dims
 from trtready.graph.dtypes import Array
 

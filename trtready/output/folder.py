@@ -20,8 +20,9 @@ from trtready.errors import InputError, MachineError
 from trtready.report import Report
 from trtready.report.codec import read_report
 
-REPORT = "report.json"
-NAMES = ("model.onnx", "model.onnx.data", "model.engine", REPORT, "report.html", "tensorrt.log")
+MODEL, ENGINE, REPORT = "model.onnx", "model.engine", "report.json"
+MODEL_FILES = (MODEL, f"{MODEL}.data")
+NAMES = (*MODEL_FILES, ENGINE, REPORT, "report.html", "tensorrt.log")
 _PREFIX = ".trtready-"
 _COMMITTED = ".trtready.committed"
 _REPLACED = "replaced.json"
@@ -55,6 +56,11 @@ def check_folder(folder: Path, sources: Collection[Path], model: Path | None, ch
         _refuse_foreign(folder, NAMES, ours)
     if earlier and not chosen and earlier.source.from_folder != route(folder, model):
         raise InputError(f"{folder} holds the result for another model ({earlier.source.path}): name a folder with -o")
+
+
+def holds_a_success(folder: Path) -> bool:
+    earlier = _earlier(folder)
+    return earlier is not None and not earlier.exit_status
 
 
 @contextmanager

@@ -1,159 +1,113 @@
 """The work on the graph alone: load, infer, fold, repair, and plan the profiles."""
 
-import gc
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from trtready.checks.originals import Originals
+from trtready.checks.tolerance import Tolerance
 from trtready.errors import InputError, choices
-from trtready.graph import Model, Node, Value, dims, schemas
+from trtready.graph import Model, Value, dims
+from trtready.graph.collector import collector_paused
 from trtready.graph.files import Source
-from trtready.graph.load import claim_of, load
+from trtready.graph.load import load
 from trtready.options import Options
-from trtready.profiles.declared import Declared, declare_inputs, given_ranges
+from trtready.pipeline.batch import fold_with_the_right_batch
+from trtready.pipeline.folding import Folded, fold_graph
 from trtready.profiles.plan import ProfilePlan, plan_profiles
-from trtready.profiles.request import ENDS, LARGEST, Request, Shapes, read_request
+from trtready.profiles.request import ENDS, Shapes
 from trtready.profiles.sizing import Sizing
 from trtready.repairs.catalogue import all_rules
-from trtready.report.findings import Blocker, Profile, Repair
-from trtready.rewrite.driver import Driver
+from trtready.report.findings import Profile
 from trtready.rewrite.findings import blockers_of, repairs_of
 from trtready.rewrite.opsets import opset_to_save
+from trtready.rewrite.prepared import Prepared
 from trtready.rewrite.rule import Phase
 from trtready.rewrite.settings import Settings
-from trtready.shapes.solver import Solver
 from trtready.target import Target
 
-
-@dataclass
-class Work:
-    """A prepared graph, and what was found on the way. `original_types` holds those of the inputs and outputs."""
-
-    model: Model
-    driver: Driver
-    request: Request
-    declared: Declared
-    source_nodes: int
-    source_opset: int
-    original_types: dict[str, int]
-    seconds: dict[str, float] = field(default_factory=dict)
-    repairs: list[Repair] = field(default_factory=list)
-    blockers: list[Blocker] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    plan: ProfilePlan = field(init=False)
-
-    @property
-    def foreign_nodes(self) -> list[Node]:
-        """Those whose operator ONNX does not define: plugins, at best."""
-        return [node for node in self.model.graph.walk() if schemas.signature(node.op) is None]
+_REPAIR_PHASES = [phase for phase in Phase if phase != Phase.MEND]
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A graph is many small objects and no garbage, which the cycle collector would scan again and again."""
-    running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if running:
-            gc.enable()
-
-
-def make_target(name: str, options: Options) -> Target:
+def make_target(name: str, options: Options, misread: Collection[tuple[str, str]] = ()) -> Target:
     """A rule that is switched off takes its silent limits with it, so that the parse check gets to see the node."""
     rules = all_rules()
     for skipped in options.skip_rule:
         if skipped not in rules:
             raise InputError(f"--skip-rule: no rule {skipped!r}: {choices(skipped, rules)}")
-    ignored = {limit.name for s in options.skip_rule for limit in rules[s].limits if limit.silent}
-    return Target(name, ignored | {"unknown_operator"} if options.plugin else ignored)
+    ignored = {limit.name for skipped in options.skip_rule for limit in rules[skipped].limits if limit.silent}
+    target = Target(name, ignored | {"unknown_operator"} if options.plugin else ignored)
+    target.misread.update(misread)
+    return target
 
 
-def prepare_graph(source: Source, options: Options, target: Target, examples: Sequence[Shapes] = ()) -> Work:
-    with collector_paused():
-        work = _fold_with_the_right_batch(source, options, target, examples)
-        model, started = work.model, time.perf_counter()
-        if stale := [value.name for node in model.graph.walk() for value in node.outputs if _is_stale(value, model)]:
-            model.mended["stale_value_info"] = stale
-        work.driver.run(phase for phase in Phase if phase != Phase.MEND)
-        _finish(model)
-        work.repairs = repairs_of(model, work.driver.uses, all_rules())
-        work.blockers = blockers_of(model, target)
-        work.notes = [*work.declared.notes, *work.driver.notes]
-        work.plan = plan_profiles(model, Sizing(model, work.driver.solver), work.request, work.declared, examples)
-        work.blockers += work.plan.blockers
-        work.seconds["repair"] = time.perf_counter() - started
-    return work
-
-
-def _fold_with_the_right_batch(source: Source, options: Options, target: Target, examples: Sequence[Shapes]) -> Work:
-    """Take the model at its word first. Only if that goes wrong is more of it put down to a baked batch."""
+def prepare_graph(source: Source, options: Options, target: Target, examples: Sequence[Shapes] = ()) -> Prepared:
+    """`examples` are the shapes of the user's inputs."""
     rules = [rule for rule in all_rules().values() if rule.name not in options.skip_rule]
 
-    def attempt(free: bool, symbolic: bool) -> Work:
-        settings = Settings(target, rules=rules, free_every_batch=free, symbolic_batch=symbolic)
+    def fold(free_every_batch: bool, symbolic_batch: bool) -> Folded:
+        settings = Settings(target, rules=rules, free_every_batch=free_every_batch, symbolic_batch=symbolic_batch)
         return fold_graph(source, options, examples, settings)
 
-    def is_faulty(work: Work) -> bool:
-        return any(node.fault for node in work.model.graph.walk())
-
-    work = attempt(options.dynamic_batch, options.dynamic_batch)
-    if options.dynamic_batch:
-        return work
-    if work.request.fixed and is_faulty(work):
-        other = attempt(False, True)
-        work = other if any(use.rule == "baked_batch" for use in other.driver.uses) else work
-    if _loses_batch(work):
-        other = attempt(True, work.driver.settings.symbolic_batch)
-        work = work if _loses_batch(other) or is_faulty(other) else other
-    return work
-
-
-def reinterpret(
-    source: Source, options: Options, work: Work, examples: Sequence[Shapes], rules: Collection[str]
-) -> Model:
-    """The original with only these repairs, and nothing folded but its constants."""
-    used = work.driver.settings
-    settings = replace(used, rules=[rule for rule in used.rules if rule.name in rules], constants_only=True)
     with collector_paused():
-        twin = fold_graph(source, options, examples, settings)
-        twin.driver.run(phase for phase in Phase if phase != Phase.MEND and rules)
-        _finish(twin.model)
-    return twin.model
+        folded = fold_with_the_right_batch(fold, options.dynamic_batch)
+        model, driver, started = folded.model, folded.driver, time.perf_counter()
+        Tolerance.of(options, model.output_names)  # A wrong name in --rtol or --atol is refused before the long work.
+        if stale := [value.name for node in model.graph.walk() for value in node.outputs if _is_stale(value, model)]:
+            model.mended["stale_value_info"] = stale
+        driver.run(_REPAIR_PHASES)
+        _finish(model)
+        repairs, blockers = repairs_of(model, driver.uses, all_rules()), blockers_of(model, target)
+        plan = plan_profiles(model, Sizing(model, driver.solver), folded.request, folded.declared, examples)
+        return replace(
+            _as_prepared(source, folded, plan),
+            uses=driver.uses,
+            repairs=repairs,
+            blockers=[*blockers, *plan.blockers],
+            notes=[*folded.declared.notes, *driver.notes],
+            seconds=folded.seconds | {"repair": time.perf_counter() - started},
+        )
 
 
-def analyse(source: Source, target: str, profiles: Sequence[Profile], examples: Sequence[Shapes]) -> Work:
-    """Shapes and profiles for a model that was prepared earlier. Nothing is repaired."""
+def analyse(source: Source, target: str, profiles: Sequence[Profile], examples: Sequence[Shapes]) -> Prepared:
+    """Return a model that was prepared earlier, with its shapes and these profiles. Nothing is repaired."""
     with collector_paused():
-        work = fold_graph(source, Options(), examples, Settings(Target(target), rules=(), constants_only=True))
-    sizing = Sizing(work.model, work.driver.solver)
-    work.plan = ProfilePlan(sizing)
+        folded = fold_graph(source, Options(), examples, Settings(Target(target), constants_only=True))
+    plan = ProfilePlan(Sizing(folded.model, folded.driver.solver))
     for profile in profiles:
         ends = [{name: getattr(ranges, end) for name, ranges in profile.items() if not ranges.values} for end in ENDS]
-        work.plan.points.append(list(map(sizing.point_of, ends)))
-        work.declared.values |= {name: [r.min, r.opt, r.max] for name, r in profile.items() if r.values}
-    return work
+        plan.points.append(list(map(plan.sizing.point_of, ends)))
+        folded.declared.values |= {name: [r.min, r.opt, r.max] for name, r in profile.items() if r.values}
+    return _as_prepared(source, folded, plan)
 
 
-def fold_graph(source: Source, options: Options, examples: Sequence[Shapes], settings: Settings) -> Work:
-    started = time.perf_counter()
-    model = load(source, options.outputs)
-    loaded = time.perf_counter()
-    solver = Solver(model.space)
-    request = read_request(options, list(model.declared))
-    declared = declare_inputs(model, solver, request, examples, options.dynamic_batch, settings.symbolic_batch)
-    settings.ranges = given_ranges(model, request, declared)
-    settings.size_limit, settings.batch, settings.shape_inputs = options.size_limit, declared.batch, declared.values
-    settings.narrowing_allowed = bool(examples) or not options.verify
-    types = {name: claim_of(info.type).dtype for name, info in (model.declared_outputs | model.declared).items()}
-    work = Work(
-        model, Driver(model, solver, settings), request, declared, len(source.proto.graph.node), model.opsets[""], types
+def originals_of(source: Source, options: Options, prepared: Prepared, examples: Sequence[Shapes]) -> Originals:
+    def untouched() -> Model:
+        with collector_paused():
+            return load(source, options.outputs)
+
+    def with_repairs(names: Collection[str]) -> Model:
+        rules = [rule for rule in prepared.settings.rules if rule.name in names]
+        with collector_paused():
+            folded = fold_graph(source, options, examples, replace(prepared.settings, rules=rules, constants_only=True))
+            folded.driver.run(_REPAIR_PHASES if rules else [])
+            _finish(folded.model)
+        return folded.model
+
+    return Originals(untouched, with_repairs, [all_rules()[repair.rule] for repair in prepared.repairs])
+
+
+def _as_prepared(source: Source, folded: Folded, plan: ProfilePlan) -> Prepared:
+    return Prepared(
+        folded.model,
+        plan,
+        folded.declared,
+        folded.driver.settings,
+        folded.original_types,
+        len(source.proto.graph.node),
+        folded.source_opset,
+        folded_by_evaluator=folded.driver.constants.leaned_on_evaluator,
     )
-    work.driver.run([Phase.MEND])
-    work.seconds = {"load": loaded - started, "fold": time.perf_counter() - loaded}
-    return work
 
 
 def _finish(model: Model) -> None:
@@ -163,28 +117,8 @@ def _finish(model: Model) -> None:
         model.functions = model.functions if used & set(model.functions) else {}
 
 
-def _loses_batch(work: Work) -> bool:
-    """Whether the model runs at one batch size only, or an output declared with the batch starts with a number."""
-    batch = dims.as_symbol(work.declared.batch[0]) if work.declared.batch else None
-    model = work.model
-    if batch is None or not work.driver.settings.may_hide_a_batch:
-        return False
-    sizing = Sizing(model, work.driver.solver)
-    if (
-        sizing.nearest(
-            dict.fromkeys(sizing.symbols, 64) | {batch: 6}, [batch], dict.fromkeys(sizing.symbols, (2, LARGEST))
-        )
-        is None
-    ):
-        return True
-    for name, value in zip(model.output_names, model.graph.outputs, strict=True):
-        stated = claim_of(model.declared_outputs[name].type).shape if name in model.declared_outputs else None
-        if stated and stated[0] == batch.name and value.shape and isinstance(dims.resolve(value.dims[0]), int):
-            return True
-    return False
-
-
 def _is_stale(value: Value, model: Model) -> bool:
+    """Whether the file states a type or a shape for the value that inference contradicts."""
     claim = model.claims.get(value.name)
     if claim is None or value.container:
         return False

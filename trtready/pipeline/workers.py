@@ -22,6 +22,8 @@ class Workers:
         self.target, self._options = target, options
         self._children = ExitStack()
         self.threads = ThreadPoolExecutor(3)
+        self.builder_thread = ThreadPoolExecutor(1)
+        """Parses and builds, in the order asked. A child that it starts lives only as long as this thread."""
 
     def start(self) -> None:
         """Let the children import their libraries while the graph is worked on."""
@@ -58,3 +60,4 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self._children.close()
         self.threads.shutdown(cancel_futures=True)
+        self.builder_thread.shutdown(cancel_futures=True)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from trtready.render import pictures
 from trtready.render.markup import Content, Markup, table, tag
-from trtready.render.terminal import KINDS, STAGE_TITLES, grouped, model_line, operators
+from trtready.render.terminal import KINDS, SCRIPT_TITLE, STAGE_TITLES, grouped, model_line, operators
 from trtready.render.text import counted, plain, size
 from trtready.report import Report
 from trtready.report.findings import Boundary, OutputError
@@ -79,14 +79,14 @@ def _stages(report: Report) -> Markup:
 def _blockers(report: Report) -> Iterator[Markup]:
     groups = grouped(report.blockers)
     for group in groups[:_MOST]:
-        first, (hint, _, script) = group[0], group[0].hint.partition("\n")
+        first = group[0]
         yield tag(
             "article",
             tag("h3", plain(operators(group) or first.tensor or "The model"), class_="failed"),
             _listed([blocker.node for blocker in group if blocker.node], len(group) if first.node else 0),
             tag("p", first.reason),
-            tag("p", tag("strong", "What to do: "), hint),
-            tag("pre", script) if script else None,
+            tag("p", tag("strong", "What to do: "), first.hint),
+            tag("pre", f"# {SCRIPT_TITLE}\n{first.script}") if first.script else None,
             pictures.graph(first.neighbourhood, first.node) if first.neighbourhood else None,
         )
     yield from _rest(groups, "cause")

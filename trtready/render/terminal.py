@@ -16,6 +16,7 @@ _COLOURS = {"ready": "green", "prepared": "cyan", "passed": "green", "skipped": 
 _MOST_ROWS = 8
 _MOST_NAMES = 3
 _LABEL = 10
+SCRIPT_TITLE = "A start for --surgery edit.py:"
 STAGE_TITLES = {
     "load": "Load",
     "fold": "Shapes and folding",
@@ -115,10 +116,10 @@ def _blockers(blockers: list[Blocker]) -> Iterator[str]:
     for first, *others in groups[:_MOST_ROWS]:
         names = _names([blocker.node for blocker in (first, *others)], len(others) + 1)
         yield f"{operators([first, *others])} {names}: {first.reason}".lstrip(" :")
-        hint, *script = first.hint.split("\n")
-        if hint not in hinted:
-            yield from (f"  {line}" for line in (hint, *script))
-        hinted.add(hint)
+        script = [SCRIPT_TITLE, *first.script.split("\n")] if first.script else []
+        if first.hint not in hinted:
+            yield from (f"  {line}" for line in (first.hint, *script))
+        hinted.add(first.hint)
     if len(groups) > _MOST_ROWS:
         yield f"and {len(groups) - _MOST_ROWS} more causes, in the report"
 
@@ -144,11 +145,7 @@ def _profile(report: Report) -> Iterator[str]:
 
 def _checks(report: Report) -> Iterator[str]:
     for stage in report.stages:
-        if (
-            stage.name in ("load", "fold", "repair")
-            or stage.reason.endswith(" was given")
-            or stage.reason == "an earlier stage failed"
-        ):
+        if stage.name in ("load", "fold", "repair") or stage.skip in ("not_asked", "earlier_failure"):
             continue
         reason = stage.reason
         if stage.name == "benchmark" and report.benchmark:

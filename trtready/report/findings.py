@@ -4,17 +4,24 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 StageStatus = Literal["passed", "failed", "skipped"]
+SkipReason = Literal[
+    "not_asked", "not_needed", "earlier_failure", "no_gpu", "cannot_run", "showed_nothing", "unreadable", "fault"
+]
 Fidelity = Literal["exact", "rounding", "narrowing", "interpretation"]
 
 
 @dataclass
 class Stage:
-    """One step of the pipeline. `reason` says why it failed or was skipped, or what passing means."""
+    """One step of the pipeline."""
 
     name: str
     status: StageStatus
     reason: str = ""
+    """Why it failed or was skipped, or what passing means."""
     seconds: float = 0.0
+    skip: SkipReason | None = None
+    gaps: list[str] = field(default_factory=list)
+    """What a check that passed has left unchecked."""
 
 
 @dataclass
@@ -43,14 +50,17 @@ class Repair:
 
 @dataclass
 class Blocker:
-    """One thing in the way, in the original model's own names. `tensor` is set where a tensor is at fault."""
+    """One thing in the way, in the original model's own names."""
 
     node: str
     op: str
     reason: str
     hint: str
     tensor: str | None = None
+    """Set where a tensor is at fault."""
     neighbourhood: list[Sketch] = field(default_factory=list)
+    script: str = ""
+    """A start for a --surgery script, for an operator that ONNX does not define."""
 
 
 @dataclass

@@ -19,7 +19,7 @@ from trtready.backends.machine import (
 from trtready.backends.tensorrt import build_child
 from trtready.backends.tensorrt.build_child import Parsed, Port, Progress
 from trtready.backends.tensorrt.faults import Fault, clean
-from trtready.backends.tensorrt.readback.network import Unreadable
+from trtready.backends.tensorrt.readback.network import Network, Unreadable
 from trtready.errors import MachineError
 from trtready.options import Options
 from trtready.report import Engine
@@ -91,19 +91,18 @@ class EngineBuilder:
             faults, size = [self._crash("builder", error)], 0
         return Built(faults, None if faults else self._describe(size))
 
-    def read_back(self, destination: Path, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """Write the parsed network as an ONNX model, which finds its weights only in the parsed model's folder.
-
-        `meanwhile` is called once the child is free again.
-        """
+    def read_network(self) -> Network:
+        """Return the parsed network's layers as plain data."""
         try:
-            network = self._call(build_child.read_network)
+            return self._call(build_child.read_network)
         except ChildError as error:
             raise Unreadable(f"the network cannot be read back: {error}") from None
-        meanwhile()
+
+    def read_back(self, destination: Path) -> None:
+        """Write the parsed network as an ONNX model, which finds its weights only in the parsed model's folder."""
         from trtready.backends.tensorrt.readback.translate import write_model
 
-        write_model(network, destination)
+        write_model(self.read_network(), destination)
 
     def cancel(self) -> None:
         """Stop a build that another thread is waiting for. That thread gets `ChildCancelled`."""

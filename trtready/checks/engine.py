@@ -1,0 +1,92 @@
+"""The engine check, which needs a GPU: the engine itself, against the reference on the CUDA provider."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from trtready.checks import variants
+from trtready.checks.excuses import ROUNDING, Excuse
+from trtready.checks.feeds import feeds_to_try
+from trtready.checks.inputs import Arrays
+from trtready.checks.references import references
+from trtready.checks.run import Check, Findings, Policy, run_check
+from trtready.checks.runnable import Opener, Runnable, Runner
+from trtready.checks.setup import CheckSetup
+from trtready.checks.tolerance import coarsest
+from trtready.outcome import Outcome
+
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Engines:
+    delivered: Callable[[], AbstractContextManager[Runner]]
+    """Loads the engine. It raises MachineError if that cannot be done on this GPU."""
+    for_part: Opener
+    """Builds and loads an engine for a part of the model, to trace a mismatch."""
+
+
+def check_engine(setup: CheckSetup, engines: Engines) -> Outcome[Any]:
+    """The reference runs without TF32, and the tolerance allows for the engine's."""
+    model = setup.prepared.model
+    arithmetic = coarsest(setup.tolerance.arithmetic, "tf32" if setup.options.tf32 else "float32")
+    tolerance = replace(setup.tolerance, arithmetic=arithmetic, as_a_whole=arithmetic != "float32")
+    random = variants.random_tensors(model)
+    varying: set[str] = set()
+    excuses = frozenset({Excuse.TIES}) | (frozenset() if variants.draw_keys(model) else ROUNDING)
+    check = Check(
+        "engine_check",
+        Runnable("the engine", model, engines.for_part, engines.delivered),
+        (_repeatable(reference, random, varying) if random else reference for reference in _references(setup)),
+        lambda: setup.runnable,
+        Policy(tolerance, excuses, on_crash="mismatch", only_in_profile=True),
+    )
+    outcome = run_check(setup, check, partial(feeds_to_try, setup, setup.sampler.ends()))
+    assert outcome.product
+    if outcome.result == "skipped" and setup.options.require_gpu:
+        return Outcome("fault", f"--require-gpu was given, but the engine was not compared: {outcome.reason}")
+    gaps = [f"the engine's {name!r} depends on random draws, and was not compared" for name in sorted(varying)]
+    return replace(outcome, gaps=[*outcome.gaps, *gaps], notes=[*outcome.notes, *_provider_notes(outcome.product)])
+
+
+def _references(setup: CheckSetup) -> Iterator[Runnable]:
+    """The original on the CUDA provider; else the prepared model there, which was checked against it; else the CPU."""
+    yield from references(setup, "cuda", fix_draws=False)
+    yield setup.open("the prepared model", setup.prepared.model, "cuda")
+    yield from references(setup, "cpu", fix_draws=False)
+
+
+def _repeatable(reference: Runnable, random: set[str], varying: set[str]) -> Runnable:
+    """An engine's draws cannot be fixed, so only the outputs that two runs of the reference agree on are compared.
+
+    The names of the others are added to `varying`.
+    """
+
+    @dataclass
+    class Twice:
+        runner: Runner
+
+        def run(self, feed: Arrays) -> Arrays:
+            first, second = self.runner.run(feed), self.runner.run(feed)
+            for name in first.keys() & random:
+                if first[name].shape != second[name].shape or (first[name] != second[name]).any():
+                    varying.add(name)
+            return {name: array for name, array in first.items() if name not in varying}
+
+    @contextmanager
+    def whole() -> Iterator[Runner]:
+        with reference.loaded() as runner:
+            yield Twice(runner)
+
+    return replace(reference, whole=whole)
+
+
+def _provider_notes(findings: Findings) -> Iterator[str]:
+    for reference in findings.served:
+        if nodes := reference.on_cpu:
+            yield f"The CUDA provider left {len(nodes)} nodes to the CPU: {', '.join(nodes[:_MOST_NAMED])}."
+        if findings.refusals:
+            why = findings.refusals[0]
+            yield f"The CUDA provider does not run the original ({why}), so the reference was {reference.label}."

@@ -1,0 +1,196 @@
+"""The one loop of every check: run a subject and its reference on sets of inputs, compare, and conclude."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from trtready.backends.onnxruntime import RunError, RunTimeout
+from trtready.checks import failures
+from trtready.checks.compare import agree
+from trtready.checks.evidence import Evidence
+from trtready.checks.excuses import Assessment, Excuse, Pair, assess
+from trtready.checks.inputs import Arrays, Feed
+from trtready.checks.runnable import FirstThatRuns, Runnable
+from trtready.checks.setup import CheckSetup, Trial
+from trtready.checks.tolerance import Tolerance
+from trtready.outcome import Outcome
+from trtready.report.findings import OutputError
+
+_KEPT_BYTES = 1 << 28
+"""The subject's outputs are kept for later checks up to this size in all."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How strict a check is."""
+
+    tolerance: Tolerance
+    excuses: frozenset[Excuse]
+    on_crash: Literal["blocked", "mismatch"]
+    """The result when the subject fails on inputs that the reference runs."""
+    locates: bool = True
+    """Whether to look for the first tensor that differs."""
+    only_in_profile: bool = False
+
+
+@dataclass(frozen=True)
+class Check:
+    """What to compare with what."""
+
+    stage: str
+    subject: Runnable
+    references: Iterable[Runnable]
+    """In order of preference. Each set of inputs goes to the first that runs it."""
+    typed: Callable[[], Runnable]
+    """Returns a model with inferred types that means what the reference means, to run with other rounding."""
+    policy: Policy
+    second_opinion: Callable[[Runnable], tuple[Runnable, Runnable] | None] = lambda _: None
+    """For a reference, returns another pair of subject and reference, whose agreement settles a difference."""
+    also: Callable[[Feed, Arrays], list[OutputError]] = lambda *_: []
+    """Returns further faults of the subject's outputs."""
+
+
+@dataclass
+class Findings:
+    """What a check leaves behind, besides its outcome."""
+
+    evidence: Evidence
+    trials: list[Trial] = field(default_factory=list)
+    """The inputs that the subject ran, with its own outputs."""
+    served: list[Runnable] = field(default_factory=list)
+    """The references that were compared with."""
+    refusals: list[str] = field(default_factory=list)
+    """Why earlier references did not load."""
+    loaded: bool = False
+    crashed_on: Feed | None = None
+
+
+FeedSource = Callable[[Evidence], Iterable[Trial]]
+
+
+def run_check(setup: CheckSetup, check: Check, feeds: FeedSource) -> Outcome[Findings]:
+    """Compare until the inputs run out or one shows a fault."""
+    findings = Findings(Evidence(check.stage))
+    with ExitStack() as stack:
+        outcome = _Loop(setup, check, findings, stack).run(feeds)
+    evidence = findings.evidence
+    notes = [*evidence.notes, *outcome.notes]
+    return replace(outcome, product=findings, comparisons=evidence.comparisons, notes=notes)
+
+
+class _Loop:
+    def __init__(self, setup: CheckSetup, check: Check, findings: Findings, stack: ExitStack) -> None:
+        self._setup, self._check, self._findings, self._evidence = setup, check, findings, findings.evidence
+        self._subject = FirstThatRuns([check.subject], stack)
+        self._references = FirstThatRuns(check.references, stack)
+        findings.refusals = self._references.refusals
+
+    def run(self, feeds: FeedSource) -> Outcome[Any]:
+        setup, check = self._setup, self._check
+        if self._subject.first() is None:
+            return failures.crash(setup, check.subject, check.policy.on_crash, None, self._subject.refusals[0])
+        self._findings.loaded = True
+        for trial in feeds(self._evidence):
+            try:
+                if failure := self._try(trial):
+                    return failure
+            except RunTimeout as error:  # Other inputs would most likely take as long.
+                if not self._evidence.count:
+                    return failures.timeout(trial.feed, error)
+                self._evidence.gaps.append(f"a run on {trial.feed.label} took too long, and no more inputs were tried")
+                break
+        return self._conclude()
+
+    def _try(self, trial: Trial) -> Outcome[Any] | None:
+        """Compare on one set of inputs, and return the failure that it shows, if any."""
+        setup, check, feed = self._setup, self._check, trial.feed
+        inside = not check.policy.only_in_profile or setup.in_profile(feed)
+        if not inside:
+            self._evidence.notes.append(
+                f"{feed.label} lies outside the profile, so {check.subject.what} did not run it."
+            )
+            return None
+        expected = self._expected(trial)
+        try:
+            got = self._subject.run(feed.arrays)[1]
+        except RunError as error:
+            if expected is None or failures.is_bad_guess(feed, expected[0], error):
+                return None
+            self._findings.crashed_on = feed
+            return failures.crash(setup, check.subject, check.policy.on_crash, feed, str(error))
+        if expected is None:
+            self._keep(feed, got)
+            return None
+        reference, want = expected
+        if failures.passes_size_limit(setup, got, want):
+            self._evidence.notes.append(f"A size passes --size-limit on {feed.label}, so the outputs there are NaN.")
+            return failures.size_limit(feed) if feed.real or not self._evidence.count else None
+        self._keep(feed, got)
+        return self._compare(feed, reference, got, want)
+
+    def _expected(self, trial: Trial) -> tuple[Runnable, Arrays] | None:
+        """Return the reference that runs these inputs and its outputs, or None if there is none."""
+        if trial.outputs is not None:
+            return self._references.preferred(), trial.outputs
+        try:
+            return self._references.run(trial.feed.arrays)
+        except RunTimeout:
+            raise
+        except RunError as error:
+            self._evidence.trouble = f"no runtime runs the reference ({error}): give valid --inputs"
+            if trial.feed.real:
+                self._evidence.notes.append(f"The reference does not run on {trial.feed.label}: {error}")
+            return None
+
+    def _compare(self, feed: Feed, reference: Runnable, got: Arrays, want: Arrays) -> Outcome[Any] | None:
+        check, policy = self._check, self._check.policy
+        if not agree(got, want, policy.tolerance):
+            reference, got, want = self._with_second_opinion(feed, reference, got, want)
+        pair = Pair(check.subject, reference, check.typed, self._setup.prepared, feed)
+        assessment: Assessment = assess(pair, got, want, policy.tolerance, policy.excuses, policy.locates)
+        assessment.errors += check.also(feed, got)
+        self._evidence.add(feed, reference.label, assessment, want)
+        if reference not in self._findings.served:
+            self._findings.served.append(reference)
+        return None if assessment.passed else failures.mismatch(self._setup, check.stage, pair, assessment)
+
+    def _with_second_opinion(
+        self, feed: Feed, reference: Runnable, got: Arrays, want: Arrays
+    ) -> tuple[Runnable, Arrays, Arrays]:
+        """Return the reference and both outputs, taken from the second opinion if that agrees."""
+        if (other := self._check.second_opinion(reference)) is None:
+            return reference, got, want
+        subject, second = other
+        try:
+            again = got if subject is self._check.subject else subject.run(feed.arrays)
+            meant = want if second is reference else second.run(feed.arrays)
+        except RunError:
+            return reference, got, want
+        if not agree(again, meant, self._check.policy.tolerance):
+            return reference, got, want
+        self._evidence.notes.append(
+            "ONNX Runtime and onnx.reference differ on this model, and the latter was followed."
+        )
+        return second, again, meant
+
+    def _keep(self, feed: Feed, outputs: Arrays) -> None:
+        trials = self._findings.trials
+        held = [array for trial in trials for array in (trial.outputs or {}).values()]
+        size = sum(array.nbytes for array in (*held, *outputs.values()))
+        trials.append(Trial(feed, outputs if size <= _KEPT_BYTES else None))
+
+    def _conclude(self) -> Outcome[Any]:
+        evidence = self._evidence
+        if not evidence.count:
+            reason = evidence.trouble or "no valid inputs were found: give some with --inputs"
+            return Outcome("skipped", reason, skip="cannot_run")
+        unseen = evidence.describe_unseen()
+        if not evidence.is_enough:
+            reason = f"the comparison showed nothing ({unseen}): give other --inputs"
+            return Outcome("skipped", reason, skip="showed_nothing")
+        served = " and ".join(dict.fromkeys(reference.label for reference in self._findings.served))
+        reason = (
+            f"{self._check.subject.what} matches {served}, on {evidence.count} input set{'s' * (evidence.count > 1)}"
+        )
+        return Outcome("passed", f"{reason}; {unseen}" if unseen else reason, gaps=evidence.gaps)

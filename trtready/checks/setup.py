@@ -1,0 +1,84 @@
+"""What the checks of one prepared model share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from trtready.backends.onnxruntime import Provider, Runtime
+from trtready.checks import variants
+from trtready.checks.inputs import Arrays, Feed
+from trtready.checks.originals import Originals
+from trtready.checks.runnable import Runnable, on_runtime
+from trtready.checks.samples import Sampler
+from trtready.checks.tolerance import Tolerance, arithmetic_of
+from trtready.graph import Model, dtypes
+from trtready.graph.naming import assign_names
+from trtready.options import Options
+from trtready.progress import Listener, silent
+from trtready.report.precision import Precision
+from trtready.rewrite.prepared import Prepared
+from trtready.serialised import SerialisedModel
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One set of inputs, with the reference's outputs where they are known and small enough to keep."""
+
+    feed: Feed
+    outputs: Arrays | None = None
+
+
+@dataclass(frozen=True)
+class CheckSetup:
+    """A prepared model with the means to check it. A stage that learns or changes something returns a new one."""
+
+    prepared: Prepared
+    originals: Originals
+    sampler: Sampler
+    options: Options
+    feeds: Sequence[Feed]
+    """The user's own inputs."""
+    runtime: Callable[[], Runtime]
+    scratch: Callable[[], Path]
+    listener: Listener = silent
+    trials: Sequence[Trial] = ()
+    """The inputs that the prepared model has run, with its outputs."""
+    file: Path | None = None
+    """The saved model, once there is one."""
+    precision: Precision | None = None
+    """What a change of precision did to the model."""
+
+    @cached_property
+    def tolerance(self) -> Tolerance:
+        model = self.prepared.model
+        return Tolerance.of(self.options, model.output_names, arithmetic_of(model))
+
+    @cached_property
+    def runnable(self) -> Runnable:
+        """The prepared model on the CPU: the delivered file itself, unless draws must be fixed or a type emulated.
+
+        Emulated types round only at casts, as they do in the network that the parse check reads back.
+        """
+        model = self.prepared.model
+        assign_names(model)
+        emulated = {dtypes.BFLOAT16, dtypes.FLOAT16} if self.precision else {dtypes.BFLOAT16}
+        if any(variants.uses_type(model, dtype) for dtype in emulated):
+            model = variants.in_float32(model, frozenset(emulated), every_node=self.precision is None)
+        model = variants.with_fixed_draws(model, variants.draw_keys(model))
+        file = SerialisedModel.read(self.file) if self.file and model is self.prepared.model else None
+        return self.open("the prepared model", model, file=file)
+
+    def open(
+        self, what: str, model: Model, provider: Provider = "cpu", file: SerialisedModel | None = None
+    ) -> Runnable:
+        return on_runtime(what, model, self.runtime(), self.scratch(), provider, file)
+
+    def work_of(self, feed: Feed) -> int:
+        """Return the cost of one run, in multiply-adds."""
+        return self.sampler.cost.work(self.prepared.plan.sizing.point_of(feed.shapes))
+
+    def in_profile(self, feed: Feed) -> bool:
+        plan = self.prepared.plan
+        point = plan.sizing.point_of(feed.shapes)
+        return any(all(low[s] <= size <= high[s] for s, size in point.items()) for low, _, high in plan.points)

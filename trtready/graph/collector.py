@@ -1,0 +1,17 @@
+"""Keep Python's cycle collector away from a large graph."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A graph is many small objects and no garbage, which the cycle collector would scan again and again."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()

@@ -1,0 +1,64 @@
+"""The benchmark stage: the engine on the GPU, or else the original against the prepared model on the CPU."""
+
+from collections.abc import Mapping
+
+from trtready.backends.tensorrt.engine import EngineRunner
+from trtready.benchmark import NotTimed, benchmark_cpu, benchmark_engine
+from trtready.benchmark.sweep import feed_like
+from trtready.checks.inputs import Arrays
+from trtready.checks.runnable import fit
+from trtready.checks.setup import CheckSetup
+from trtready.graph.save import serialise
+from trtready.outcome import Outcome
+from trtready.output.folder import ENGINE, MODEL
+from trtready.pipeline.context import Context
+from trtready.report.timing import Benchmark
+from trtready.serialised import SerialisedModel
+
+
+def time_result(context: Context, setup: CheckSetup, has_engine: bool) -> Outcome[Benchmark]:
+    if not (has_engine and context.workers.machine.result().gpu):
+        return _time_on_cpu(context, setup)
+    feeds = [setup.sampler.feed("opt", best) for _, best, _ in setup.prepared.plan.points]
+    return _time_engine(context, {feed.label: fit(feed.arrays, setup.prepared.model) for feed in feeds})
+
+
+def time_cached_engine(context: Context) -> Outcome[Benchmark]:
+    """Time an engine from the cache, where there is no graph to make inputs from."""
+    if not (context.options.build and context.workers.machine.result().gpu):
+        return Outcome("skipped", "timings are never cached, and the CPU's is not repeated", skip="not_needed")
+    with EngineRunner(context.workers.target, context.staging / ENGINE, context.options) as runner:
+        interface = runner.interface
+    feeds = {
+        f"profile {index}, opt": feed_like(interface, {name: ranges.opt for name, ranges in profile.items()})
+        for index, profile in enumerate(interface.profiles)
+    }
+    return _time_engine(context, feeds)
+
+
+def _time_engine(context: Context, feeds: Mapping[str, Arrays]) -> Outcome[Benchmark]:
+    machine, model = context.workers.machine.result(), SerialisedModel.read(context.staging / MODEL)
+    try:
+        benchmark = benchmark_engine(machine, context.staging / ENGINE, model, feeds, context.options)
+    except NotTimed as error:
+        if context.options.require_gpu:
+            return Outcome("fault", f"--require-gpu was given, but {error}")
+        return Outcome("skipped", str(error), skip="cannot_run")
+    return Outcome("passed", product=benchmark)
+
+
+def _time_on_cpu(context: Context, setup: CheckSetup) -> Outcome[Benchmark]:
+    sampler = setup.sampler
+    feeds = [trial.feed for trial in setup.trials] or [sampler.feed(*point) for point in sampler.affordable()]
+    if not feeds:
+        return Outcome("skipped", "the model's tensors are too large to run here", skip="cannot_run")
+    feed = min(feeds, key=setup.work_of)
+    original = serialise(setup.originals.untouched, context.scratch)
+    prepared = SerialisedModel.read(context.staging / MODEL)
+    try:
+        benchmark = benchmark_cpu(
+            context.workers.runtime, original, prepared, fit(feed.arrays, setup.prepared.model), feed.arrays
+        )
+    except NotTimed as error:
+        return Outcome("skipped", str(error), skip="cannot_run")
+    return Outcome("passed", "on the CPU: this says nothing about the engine", benchmark)

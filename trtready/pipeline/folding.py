@@ -1,0 +1,52 @@
+"""The first sweep over a model: load it, mend invalid nodes, infer shapes and fold constants."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from trtready.graph import Model
+from trtready.graph.files import Source
+from trtready.graph.load import claim_of, load
+from trtready.options import Options
+from trtready.profiles.declared import Declared, declare_inputs, given_ranges
+from trtready.profiles.request import Request, Shapes, read_request
+from trtready.rewrite.driver import Driver
+from trtready.rewrite.rule import Phase
+from trtready.rewrite.settings import Settings
+from trtready.shapes.solver import Solver
+
+
+@dataclass(frozen=True)
+class Folded:
+    """A model after its first sweep, with the driver that can go on to the later phases."""
+
+    model: Model
+    driver: Driver
+    request: Request
+    declared: Declared
+    original_types: dict[str, int]
+    source_opset: int
+    seconds: dict[str, float]
+
+
+def fold_graph(source: Source, options: Options, examples: Sequence[Shapes], settings: Settings) -> Folded:
+    """`examples` are the shapes of the user's inputs."""
+    started = time.perf_counter()
+    model = load(source, options.outputs)
+    loaded, opset = time.perf_counter(), model.opsets[""]
+    solver = Solver(model.space)
+    request = read_request(options, list(model.declared))
+    declared = declare_inputs(model, solver, request, examples, options.dynamic_batch, settings.symbolic_batch)
+    settings = replace(
+        settings,
+        ranges=given_ranges(model, request, declared),
+        size_limit=options.size_limit,
+        batch=declared.batch,
+        shape_inputs=declared.values,
+        narrowing_allowed=bool(examples) or not options.verify,
+    )
+    types = {name: claim_of(info.type).dtype for name, info in (model.declared_outputs | model.declared).items()}
+    driver = Driver(model, solver, settings)
+    driver.run([Phase.MEND])
+    seconds = {"load": loaded - started, "fold": time.perf_counter() - loaded}
+    return Folded(model, driver, request, declared, types, opset, seconds)

@@ -1,0 +1,48 @@
+"""What a failed attempt teaches the next one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from trtready.graph import Model, Node, dtypes
+from trtready.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class Avoid:
+    """All that one attempt hands to the next. Nodes go by their names in the user's model."""
+
+    misread: frozenset[tuple[str, str]] = frozenset()
+    """The name and operator of each node that is to be written in other operators."""
+    keep_float32: frozenset[str] = frozenset()
+    notes: tuple[str, ...] = ()
+    """What to tell the user about it."""
+
+
+def lesson(outcomes: Iterable[Outcome[object]], model: Model, narrowed: bool, known: Avoid) -> Avoid | None:
+    """Return what to avoid as well as `known`, or None if another attempt would be the same.
+
+    `narrowed` says that we chose the model's half precision. A suspect in a half type then goes back to float32 first.
+    """
+    outcomes = list(outcomes)
+    suspects = [node for outcome in outcomes for node in outcome.suspects]
+    if narrowed and (halves := _in_half_precision(model, suspects) - known.keep_float32):
+        return Avoid(known.misread, known.keep_float32 | halves, known.notes)
+    wrong = next((o.suspects[0] for o in outcomes if o.result == "mismatch" and o.suspects), None)
+    if wrong is None:
+        return None
+    alike = {
+        (node.origin[0], node.op) for node in model.graph.walk() if node.op == wrong.op and node.attrs == wrong.attrs
+    }
+    if alike <= known.misread:
+        return None
+    note = f"TensorRT misread {wrong.origin[0]!r} ({wrong.op}), so it was written in other operators."
+    return Avoid(known.misread | alike, known.keep_float32, (*known.notes, note))
+
+
+def _in_half_precision(model: Model, suspects: Iterable[Node]) -> frozenset[str]:
+    """Return the names of the suspects, and of the nodes in their subgraphs, that read a half type."""
+    names = {node.origin[0] for node in suspects}
+    named = [node for node in model.graph.walk() if node.origin[0] in names]
+    inside = [inner for node in named for graph in node.subgraphs for inner in graph.walk()]
+    halves = (dtypes.FLOAT16, dtypes.BFLOAT16)
+    return frozenset(node.origin[0] for node in named + inside if any(value.dtype in halves for value in node))

@@ -1,0 +1,130 @@
+"""The order of the stages, from a source to a filled staging folder, and the one retry loop."""
+
+from dataclasses import replace
+
+from trtready.checks.engine import check_engine
+from trtready.checks.parse import check_parse
+from trtready.checks.repair import check_repairs
+from trtready.checks.samples import Sampler
+from trtready.checks.setup import CheckSetup
+from trtready.graph.collector import collector_paused
+from trtready.graph.save import save
+from trtready.outcome import Outcome
+from trtready.output.folder import ENGINE, MODEL, MODEL_FILES
+from trtready.pipeline.assemble import Result, describe, graph_outcomes
+from trtready.pipeline.benchmark import time_result
+from trtready.pipeline.blame import may_build_anyway, refused_by_tables
+from trtready.pipeline.build import Build
+from trtready.pipeline.context import Context
+from trtready.pipeline.engines import engines_of, load_engine
+from trtready.pipeline.graph_stage import make_target, originals_of, prepare_graph
+from trtready.pipeline.retry import Avoid, lesson
+from trtready.pipeline.stages import Stages
+from trtready.precision.convert import convert
+from trtready.rewrite.prepared import Prepared
+
+MOST_RETRIES = 3
+
+
+def run(context: Context) -> Result:
+    """Make attempts until one ends with nothing new to avoid."""
+    avoid = Avoid()
+    result, following = attempt(context, graph_stage(context, avoid), avoid)
+    for _ in range(MOST_RETRIES):
+        if following is None:
+            break
+        avoid = following
+        prepared = graph_stage(context, avoid)
+        if prepared.blockers:  # No rule has another way to write the node, so the mismatch stands.
+            break
+        result, following = attempt(context, prepared, avoid)
+    return result
+
+
+def graph_stage(context: Context, avoid: Avoid) -> Prepared:
+    context.listener("Inferring shapes, folding and repairing", None)
+    target = make_target(context.workers.target, context.options, avoid.misread)
+    prepared = prepare_graph(context.source, context.options, target, context.examples)
+    return replace(prepared, notes=[*prepared.notes, *avoid.notes])
+
+
+def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result, Avoid | None]:
+    """Take a prepared graph through every later stage. Also return what another attempt should avoid, if anything."""
+    options, stages = context.options, Stages(context.options, context.listener)
+    stages.outcomes |= graph_outcomes(prepared)
+    if prepared.blockers and not may_build_anyway(context, prepared):
+        files = _save(context, prepared)
+        stages.record("repair", refused_by_tables(prepared))
+        return Result(describe(prepared), stages.completed(), files), None
+
+    setup = check_setup(context, prepared)
+    converts = bool(options.precision or options.io_precision)
+    if converts:  # The ranges are measured on the inputs that the repair check finds.
+        setup = stages.run("repair_check", check_repairs, setup).product or setup
+        setup = stages.run("precision", convert, setup, avoid.keep_float32).product or setup
+    files = _save(context, setup.prepared)
+    setup = replace(setup, file=context.staging / MODEL)
+
+    with Build(context, setup.prepared) as build:
+        if options.build and not stages.stopped:
+            build.start(read_back=stages.is_asked_for("parse_check"))
+        if not converts:  # The build goes on meanwhile.
+            setup = stages.run("repair_check", check_repairs, setup).product or setup
+        if build.reads_back_first():
+            stages.run("parse_check", check_parse, setup, build.parsed_network)
+        if build.started and not stages.ended_in("mismatch", "fault"):
+            stages.run_anyway("build", build.finish)
+        if stages.passed("build") and not stages.stopped:
+            _run_engine(context, stages, setup, build)
+
+    if prepared.blockers and not _overrules_the_tables(stages):
+        stages.outcomes = {name: outcome for name, outcome in stages.outcomes.items() if not outcome.stops_the_run}
+        stages.record("repair", refused_by_tables(prepared))
+    stages.run("benchmark", time_result, context, setup, stages.passed("build"))
+    description = describe(setup.prepared, setup.precision, build.profiles, build.versions)
+    narrowed = options.precision in ("fp16", "bf16")
+    following = lesson(stages.outcomes.values(), setup.prepared.model, narrowed, avoid)
+    return Result(description, stages.completed(), files), following
+
+
+def check_setup(context: Context, prepared: Prepared) -> CheckSetup:
+    return CheckSetup(
+        prepared,
+        originals_of(context.source, context.options, prepared, context.examples),
+        Sampler(prepared.model, prepared.plan, prepared.original_types, prepared.declared.values),
+        context.options,
+        context.feeds,
+        lambda: context.workers.runtime,
+        lambda: context.scratch,
+        context.listener,
+    )
+
+
+def _run_engine(context: Context, stages: Stages, setup: CheckSetup, build: Build) -> None:
+    """Check the engine if there is a GPU. Unless that passes, the parse check looks for the cause or stands in."""
+    machine, engine = context.workers.machine.result(), context.staging / ENGINE
+    if machine.gpu is None:
+        stages.run("engine_check", lambda: Outcome("skipped", machine.why_not, skip="no_gpu"))
+    elif not context.options.verify:
+        stages.run_anyway("engine_check", load_engine, context, engine)
+    else:
+        checked = stages.run("engine_check", check_engine, setup, engines_of(context, engine, build.profiles))
+        if checked.passed:
+            stages.run("parse_check", lambda: Outcome("skipped", "the engine itself is run instead", skip="not_needed"))
+        elif checked.result != "fault" and stages.is_asked_for("parse_check"):
+            stages.run_anyway("parse_check", check_parse, setup, build.parsed_network)
+
+
+def _overrules_the_tables(stages: Stages) -> bool:
+    """Whether TensorRT took a model that the tables refuse and got it right, or was kept from saying."""
+    compared = stages.passed("parse_check") or stages.passed("engine_check")
+    proven = stages.passed("repair_check") and stages.passed("build") and compared and not stages.stopped
+    return proven or stages.ended_in("fault")
+
+
+def _save(context: Context, prepared: Prepared) -> list[str]:
+    context.listener("Writing the prepared model", None)
+    for name in MODEL_FILES:  # An earlier attempt's.
+        (context.staging / name).unlink(missing_ok=True)
+    with collector_paused():
+        return [path.name for path in save(prepared.model, context.staging / MODEL)]

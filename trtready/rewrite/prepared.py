@@ -1,0 +1,38 @@
+"""The result of the work on a graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trtready.graph import Model, Node, schemas
+from trtready.profiles.declared import Declared
+from trtready.profiles.plan import ProfilePlan
+from trtready.report.findings import Blocker, Repair
+from trtready.rewrite.driver import Use
+from trtready.rewrite.settings import Settings
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A folded and repaired model, with its profiles and what was found on the way."""
+
+    model: Model
+    plan: ProfilePlan
+    declared: Declared
+    settings: Settings
+    """What the driver was told, so that a reference can be made in the same way."""
+    original_types: Mapping[str, int]
+    """The element types of the original's inputs and outputs."""
+    source_nodes: int
+    source_opset: int
+    uses: Sequence[Use] = ()
+    repairs: Sequence[Repair] = ()
+    blockers: Sequence[Blocker] = ()
+    notes: Sequence[str] = ()
+    folded_by_evaluator: bool = False
+    """Whether onnx.reference folded one of the user's nodes. It cannot then vouch for the result."""
+    seconds: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def foreign_nodes(self) -> list[Node]:
+        """The nodes whose operator ONNX does not define: plugins, at best."""
+        return [node for node in self.model.graph.walk() if schemas.signature(node.op) is None]
