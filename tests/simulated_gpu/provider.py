@@ -23,7 +23,7 @@ def patch(onnxruntime):
             return self._open_on_cpu().run(*arguments) if CUDA in self.get_providers() else super().run(*arguments)
 
         def run_with_iobinding(self, *arguments):
-            """The outputs get their real sizes, and no values."""
+            """The outputs get their real sizes, and no values. A convolution fails, since cuDNN is a stub."""
             super().run_with_iobinding(*arguments)
             clock.value += settings.provider_ms
 
