@@ -1,12 +1,21 @@
 """Failures that end a command with one line and no report."""
 
+import errno
 from collections.abc import Iterable
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The errors of a full disk, a quota and a limit on file size, which are the machine's fault."""
 
 
 class TrtreadyError(Exception):
     """The message is one line: the cause, then the way out."""
 
     exit_status = 3
+
+    def __init__(self, cause: str, way_out: str = "") -> None:
+        """Give `way_out` apart where a caller shows the two in different places."""
+        super().__init__(f"{cause}: {way_out}" if way_out else cause)
+        self.cause, self.way_out = cause, way_out
 
 
 class InputError(TrtreadyError):

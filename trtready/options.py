@@ -15,15 +15,20 @@ Effect = Literal["graph", "engine", "checks", "none"]
 
 @dataclass(frozen=True)
 class Spec:
-    """How an option is spelled and read. `affects` is the earliest result that depends on it."""
+    """How an option is spelled and read."""
 
     help: str
     affects: Effect
+    """The earliest result that depends on it, which decides the cache keys that it is part of."""
     read: Callable[[Any], Any]
+    """Checks and converts one value, or raises ValueError."""
     metavar: str | None = None
     many: bool = False
+    """Whether it may be repeated."""
     aliases: tuple[str, ...] = ()
+    """Other spellings on the command line."""
     allowed: tuple[str, ...] = ()
+    """The only values that it takes, if there is such a list."""
 
 
 def text(value: object) -> str:
@@ -241,16 +246,16 @@ class Options:
     )
 
     def __post_init__(self) -> None:
-        for name, spec in SPECS.items():
+        for name in SPECS:
             value = getattr(self, name)
             try:
-                object.__setattr__(self, name, _normalise(value, spec))
+                object.__setattr__(self, name, normalise(name, value))
             except ValueError as error:
                 raise InputError(f"{flag(name)} {value!r}: {error}") from None
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Options":
-        """Refuse a wrong key with the nearest right one."""
+        """Options from keywords. A wrong key is refused, with the nearest right one."""
         for key in values:
             if key not in SPECS:
                 raise InputError(f"no option {key!r}: {choices(key, SPECS)}")
@@ -268,6 +273,7 @@ class Options:
 
 
 SPECS: dict[str, Spec] = {f.name: f.metadata["spec"] for f in fields(Options)}
+DEFAULTS: dict[str, Any] = {f.name: f.default for f in fields(Options)}
 
 
 class BenchOptions(TypedDict, total=False):
@@ -287,12 +293,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _normalise(value: object, spec: Spec) -> object:
-    if spec.many:
-        given = value if isinstance(value, list | tuple) else () if value is None else (value,)
-        return tuple(map(spec.read, given))
+def normalise(name: str, value: object) -> object:
+    """An option's value as `Options` holds it, with None for the default. Raises ValueError for a wrong one."""
+    spec = SPECS[name]
     if value is None:
-        return None
+        return DEFAULTS[name]
+    if spec.many:
+        return tuple(map(spec.read, value if isinstance(value, list | tuple) else [value]))
     value = spec.read(value)
     if spec.allowed:
         value = str(value).strip().lower()

@@ -139,3 +139,17 @@ def test_a_dead_ray_address_is_an_error_at_once(models):
         unheard.bind(("127.0.0.1", 0))
         with pytest.raises(trtready.MachineError, match="no Ray cluster answers"):
             trtready.build_all(write_plan(models, DENSE), models / "out", ray=f"127.0.0.1:{unheard.getsockname()[1]}")
+
+
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="the nodes' declared GPUs would clash with the real one")
+def test_sigterm_on_ray_is_an_interrupt(models, cluster):
+    (models / "edit.py").write_text(SURGERY)
+    plan = write_plan(models, f'{DENSE}surgery = "edit.py"\ngpus = "L4"')
+    process = start("build-all", plan, "-o", str(models / "out"), "--ray", cluster, stderr=subprocess.PIPE, text=True)
+    try:
+        wait_for((models / "worker").exists, process)
+        process.terminate()
+        said = process.communicate(timeout=60)[1]
+    finally:
+        process.kill()
+    assert process.returncode == 130 and said.endswith("trtready: interrupted\n") and "SIGTERM" not in said

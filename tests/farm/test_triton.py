@@ -107,3 +107,15 @@ def test_an_entry_of_someone_else_is_left_alone(send, tmp_path):
 def test_an_rtx_engine_is_refused():
     with pytest.raises(InputError, match="Triton cannot load an engine of TensorRT for RTX"):
         check_triton("rtx", Options(triton="repository"))
+
+
+def test_a_plan_and_a_folder_of_the_users_are_left_alone(send, tmp_path):
+    send(built(80), "old")
+    mine = tmp_path / "repository/net/1/model_sm75.plan"
+    mine.write_text("mine")
+    (tmp_path / "repository/.trtready.entry-notes").mkdir()
+    deliver(built(89, hashes={"model.onnx": "2"}), tmp_path / "model.engine", tmp_path / "repository", "net")
+    assert sorted(path.name for path in mine.parent.iterdir()) == ["model.plan", "model_sm75.plan", "model_sm89.plan"]
+    with pytest.raises(InputError, match="not written by trtready"):
+        deliver(built(75), tmp_path / "model.engine", tmp_path / "repository", "net")
+    assert mine.read_text() == "mine" and (tmp_path / "repository/.trtready.entry-notes").is_dir()

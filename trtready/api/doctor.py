@@ -45,7 +45,7 @@ def doctor() -> Health:
         *_hardware(driver),
         *builders.values(),
         _cuda_libraries(driver),
-        _provider("CPU", driver, packages.get("onnxruntime-gpu") and "onnxruntime-gpu"),
+        _provider("CPU", driver, "onnxruntime-gpu" if "onnxruntime-gpu" in packages else "onnxruntime"),
         cuda,
         _provider("Tensorrt", driver),
         *conflicts(packages),
@@ -69,13 +69,14 @@ def conflicts(packages: Mapping[str, str]) -> Iterator[Finding]:
 
 
 def _try(function: Callable[..., Any], *arguments: object) -> tuple[Any, str]:
-    """The result, or the reason for having none."""
+    """Call the function in a new child. Return its result, or None and the reason."""
     with Child(_SECONDS) as child:
         try:
             return child.call(function, *arguments), ""
         except (ChildError, TrtreadyError) as error:
             missing = re.search(r"\S+: cannot open shared object file", child.output())
-            reason = " ".join(str(error).split())[:300] or "it failed without a reason"
+            cause = error.cause if isinstance(error, TrtreadyError) else str(error)
+            reason = " ".join(cause.split())[:300] or "it failed without a reason"
             return None, f"{reason} ({missing[0]})" if missing else reason
 
 
@@ -102,8 +103,9 @@ def _hardware(driver: NvidiaDriver) -> Iterator[Finding]:
 
 
 def _tensorrt(target: Target, chosen: bool, driver: NvidiaDriver) -> Finding:
-    """Only the TensorRT that `--target auto` picks has to work."""
-    title, rival = TITLES[target], "" if chosen else "; the other TensorRT is the default here"
+    """Whether one TensorRT builds here. Only the one that `--target auto` picks, `chosen`, has to."""
+    title = TITLES[target]
+    rival = "" if chosen else "; the other TensorRT is the default here"
     if not machine.is_installed(target):
         possible = platform.system() != "Darwin" and platform.machine() in ("x86_64", "AMD64")
         fix = INSTALL[target] if possible else ""
@@ -115,12 +117,11 @@ def _tensorrt(target: Target, chosen: bool, driver: NvidiaDriver) -> Finding:
         try:
             gpu = machine.choose_gpu(target, Options(), driver).gpu
         except TrtreadyError as error:
-            cause, _, fix = str(error).rpartition(": ")
-            return Finding(title, "problem" if chosen else "absent", f"{version}: {cause}{rival}", fix)
+            return Finding(title, "problem" if chosen else "absent", f"{version}: {error.cause}{rival}", error.way_out)
         _, reason = _try(smoke.build_engine, target, gpu)
         if not reason:
             return Finding(title, "works", f"{version}: built {'and loaded ' if gpu else ''}a test engine{rival}")
-    return Finding(title, "problem", reason.rsplit(": run `", 1)[0], fix)
+    return Finding(title, "problem", reason, fix)
 
 
 def _cuda_libraries(driver: NvidiaDriver) -> Finding:
@@ -133,13 +134,13 @@ def _cuda_libraries(driver: NvidiaDriver) -> Finding:
     return Finding("CUDA and cuDNN", "absent", f"{detail}; needed only with a GPU")
 
 
-def _provider(name: str, driver: NvidiaDriver, package: str | None = None) -> Finding:
+def _provider(name: str, driver: NvidiaDriver, package: str = "onnxruntime") -> Finding:
     subject = f"ONNX Runtime, {name.replace('Tensorrt', 'TensorRT')} provider"
     _, reason = _try(smoke.run_on_provider, f"{name}ExecutionProvider")
     if not reason:
         return Finding(subject, "works", f"{_try(smoke.import_module, 'onnxruntime')[0]}: ran a test model")
     if name == "CPU":
-        return Finding(subject, "problem", reason, f"pip install --force-reinstall {package or 'onnxruntime'}")
+        return Finding(subject, "problem", reason, f"pip install --force-reinstall {package}")
     if not driver.gpus:
         return Finding(subject, "absent", "does not load, and needs a GPU")
     if name == "CUDA":

@@ -14,21 +14,22 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from trtready.api.keywords import with_keywords_of
+from trtready.api.preflight import preflight
 from trtready.backends import machine
 from trtready.backends.tensorrt.trtexec import trtexec_line
-from trtready.errors import InputError, MachineError
+from trtready.errors import MachineError
 from trtready.graph.files import Source
 from trtready.options import Options
 from trtready.output.folder import ENGINE, REPORT, check_folder, holds_a_success, publish, route, staging_for
 from trtready.output.repro import write_repro
-from trtready.output.store import digest_of, source_digest, version_of
-from trtready.output.triton import check_triton, deliver, model_name
+from trtready.output.store import digest_of, source_digest
+from trtready.output.triton import deliver, model_name
 from trtready.pipeline.assemble import Result, Run, assemble, describe, graph_outcomes
 from trtready.pipeline.blame import refused_by_tables
 from trtready.pipeline.context import Context
 from trtready.pipeline.retry import Avoid
 from trtready.pipeline.run import graph_stage, run
-from trtready.pipeline.source import ModelLike, open_source, run_surgery, user_feeds, weight_files
+from trtready.pipeline.source import ModelLike, open_source, run_surgery, user_feeds, watch_sources, weight_files
 from trtready.pipeline.workers import Workers
 from trtready.progress import Listener, silent
 from trtready.render.html import to_html
@@ -63,23 +64,20 @@ def run_prepare(
 ) -> Report:
     """`workers` lets many runs with equal options share their child processes."""
     target = machine.choose_target(options.target)
-    machine.check_options(target, options)
-    check_triton(target, options)
-    if options.require_gpu and not options.build:
-        raise InputError("--require-gpu needs an engine to run: drop it, or drop --no-build")
+    preflight(options, target)
     listener("Reading the model", None)
-    source = open_source(model)
-    folder = Path(options.output or f"{source.path.stem if source.path else 'model'}.trtready")
-    files = weight_files(source)
-    given = [Path(path) for path in (*options.inputs, *filter(None, [options.surgery]))]
-    check_folder(folder, [*files, *given], source.path, chosen=options.output is not None)
     with ExitStack() as stack:
+        watched = stack.enter_context(watch_sources(model, options))
+        source = open_source(model)
+        folder = Path(options.output or f"{source.path.stem if source.path else 'model'}.trtready")
+        files = weight_files(source, watched)
+        given = [Path(path) for path in (*options.inputs, *filter(None, [options.surgery]))]
+        check_folder(folder, [*files, *given], source.path, chosen=options.output is not None)
         staging = stack.enter_context(staging_for(folder))
         workers = workers or stack.enter_context(Workers(target, options))
         if not options.cache:
             workers.start()
         context = _context(source, options, workers, staging, listener)
-        versions_before = list(map(version_of, files))
         sources = _hash(context, _by_name("source", files))
         others = _hash(context, _by_name("given", [*given, *map(Path, options.plugin)]))
         if options.cache:
@@ -95,10 +93,10 @@ def run_prepare(
             hashes=_hashes(context, result, written, sources | others),
             trtexec=trtexec_line(target, options, result.known.profiles, [port.name for port in result.known.outputs]),
         )
+        watched.finish()
         report = assemble(about, result)
         if context.cache:
-            if versions_before == list(map(version_of, files)):
-                context.cache.keep(report)
+            context.cache.keep(report)
             report = assemble(dataclasses.replace(about, notes=context.cache.notes), result)
         if report.machine_fault and holds_a_success(folder):
             note = f"Nothing was written: the earlier result in {folder} is as it was."
@@ -114,9 +112,12 @@ def run_prepare(
 def run_check(model: ModelLike, options: Options, listener: Listener = silent) -> Report:
     target = machine.choose_target(options.target)
     options = dataclasses.replace(options, build=False, verify=False, benchmark=False)
-    with Workers(target, options) as workers:
-        context = _context(open_source(model), options, workers, Path(), listener)
+    with watch_sources(model, options) as watched, Workers(target, options) as workers:
+        source = open_source(model)
+        weight_files(source, watched)
+        context = _context(source, options, workers, Path(), listener)
         prepared = graph_stage(context, Avoid())
+        watched.finish()
     outcomes = graph_outcomes(prepared) | ({"repair": refused_by_tables(prepared)} if prepared.blockers else {})
     return assemble(_about(context), Result(describe(prepared), outcomes))
 

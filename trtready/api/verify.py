@@ -18,7 +18,7 @@ from trtready.pipeline.context import Context
 from trtready.pipeline.engines import engines_of
 from trtready.pipeline.graph_stage import analyse
 from trtready.pipeline.run import check_setup
-from trtready.pipeline.source import user_feeds
+from trtready.pipeline.source import user_feeds, watch_sources
 from trtready.pipeline.stages import Stages
 from trtready.pipeline.workers import Workers
 from trtready.progress import Listener, silent
@@ -37,6 +37,14 @@ def verify(folder: StrPath, options: Options) -> Report:
 def run_verify(place: StrPath, options: Options, listener: Listener = silent) -> Report:
     """Plugins and version-compatible plans run code, so a report cannot ask for them: only the caller can."""
     folder = Path(place)
+    with watch_sources(folder / MODEL, options) as watched:
+        watched.note(folder / name for name in NAMES)
+        report = _verify(folder, options, listener)
+        watched.finish()
+    return report
+
+
+def _verify(folder: Path, options: Options, listener: Listener) -> Report:
     stored = _whole_result(folder)
     assert stored.engine
     target = machine.choose_target(stored.engine.builder)

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trtready.errors import MachineError, OutOfMemory, TrtreadyError, internal_fault
+from trtready.errors import NO_ROOM, MachineError, OutOfMemory, TrtreadyError, internal_fault
 
 EXIT_BUG = 70
 """A child's exit status when it could not unpickle a request."""
@@ -24,7 +24,6 @@ _NO_MEMORY = re.compile(
     r"bad_alloc|bad allocation|out[ _]?of[ _]?memory|failed to allocate memory|cannot allocate memory|_ALLOC_FAILED",
     re.IGNORECASE,
 )
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP")
 
 
@@ -106,7 +105,7 @@ def _classify(error: Exception) -> Exception | None:
         return _out_of_memory(str(error)[:200] or "MemoryError")
     if isinstance(error, OSError) and error.errno == errno.ENOMEM:
         return _out_of_memory(str(error.strerror))
-    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
         return MachineError(f"cannot write {error.filename or 'a file'} ({error.strerror}): free some space")
     if _from_library(error):
         return _machine_fault(str(error)) or ChildError(str(error) or type(error).__name__)

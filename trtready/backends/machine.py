@@ -158,11 +158,11 @@ def choose_gpu(target: Target, options: Options, driver: NvidiaDriver) -> Machin
     build_only = "To build without running the engine, set CUDA_VISIBLE_DEVICES=-1"
     if driver.fault:
         way_out = build_only if target == "rtx" else "Or pass --no-build"
-        raise MachineError(f"the NVIDIA GPU does not answer ({driver.fault}): run `trtready doctor`. {way_out}")
+        raise MachineError(f"the NVIDIA GPU does not answer ({driver.fault})", f"run `trtready doctor`. {way_out}")
     if not driver.gpus:
         if target == "tensorrt":
             raise MachineError(
-                "classic TensorRT needs an NVIDIA GPU to build, and none was found: "
+                "classic TensorRT needs an NVIDIA GPU to build, and none was found",
                 "pass --no-build and build on the server, or use --target rtx"
             )
         return _without_gpu(target, options, "no NVIDIA GPU was found")
@@ -175,17 +175,18 @@ def choose_gpu(target: Target, options: Options, driver: NvidiaDriver) -> Machin
         return _without_gpu(target, options, f"the engine is built for other GPUs than this {gpu}")
     if gpu.capability < OLDEST_CAPABILITY:
         raise MachineError(
-            f"{TITLES[target]} needs compute capability {dotted(OLDEST_CAPABILITY)} or later, not this {gpu}: "
+            f"{TITLES[target]} needs compute capability {dotted(OLDEST_CAPABILITY)} or later, not this {gpu}",
             "pass --no-build, or build for another card with --target rtx --compute-capability 8.9"
         )
     if target == "rtx" and gpu.capability not in RTX_CAPABILITIES:
         raise MachineError(
-            f"TensorRT for RTX does not support this {gpu}: run `{INSTALL['tensorrt']}` and use --target tensorrt, "
+            f"TensorRT for RTX does not support this {gpu}",
+            f"run `{INSTALL['tensorrt']}` and use --target tensorrt, "
             "or build for another card with --compute-capability"
         )
     if driver.cuda < CUDA_MAJOR:
         raise MachineError(
-            f"NVIDIA driver {driver.version} supports CUDA {driver.cuda}, and CUDA {CUDA_MAJOR} is needed: "
+            f"NVIDIA driver {driver.version} supports CUDA {driver.cuda}, and CUDA {CUDA_MAJOR} is needed",
             "install driver 580 or later" + (f". {build_only}" if target == "rtx" else "")
         )
     return Machine(target, gpu)

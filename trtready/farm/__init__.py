@@ -6,16 +6,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from trtready.api.preflight import preflight
 from trtready.backends.machine import choose_target
-from trtready.errors import InputError, MachineError, TrtreadyError
+from trtready.errors import NO_ROOM, InputError, MachineError, TrtreadyError
 from trtready.farm.cluster import run_on_ray
 from trtready.farm.junit import junit_xml
 from trtready.farm.local import run_here
 from trtready.farm.plan import PlannedBuild, read_plan
 from trtready.options import StrPath
-from trtready.output.triton import check_triton, deliver
+from trtready.output.scratch import scratch_folder
+from trtready.output.triton import deliver
 from trtready.report.builds import Build, Summary
 from trtready.report.codec import read_report, to_json
+
+_SIGNATURES = (b'{\n "plan": ', b' name="trtready" time=')
+"""What the first bytes of our summary, and of our JUnit file, hold."""
 
 
 def build_all(
@@ -35,10 +40,10 @@ def build_all(
     began, path = time.perf_counter(), Path(plan).expanduser()
     jobs = {job.name: _overridden(job, cache, triton) for job in read_plan(path)}
     for job in jobs.values():
-        # On a cluster, `auto` is settled by each node.
-        check_triton(
-            "tensorrt" if ray and job.options.target == "auto" else choose_target(job.options.target), job.options
-        )
+        try:
+            preflight(job.options, None if ray else choose_target(job.options.target))
+        except InputError as error:
+            raise InputError(f"{path}, {job.name}: {error}") from None
     folder = Path(output or f"{path.stem}.trtready").expanduser().absolute()
     results = [folder / "summary.json", *([Path(junit).expanduser()] if junit else [])]
     _make_room(results)
@@ -62,18 +67,27 @@ def _overridden(job: PlannedBuild, cache: bool, triton: StrPath | None) -> Plann
 
 
 def _make_room(results: list[Path]) -> None:
-    """An earlier run's summary goes first, so that it is never taken for that of a run that was stopped."""
-    for file, mark in zip(results, (b'{\n "plan": ', b"<testsuite"), strict=False):
+    """Remove an earlier run's summaries, so that they are never taken for those of a run that was stopped."""
+    if len({file.resolve() for file in results}) < len(results):
+        raise InputError(f"--junit names {results[0]}, where the summary goes: choose another file")
+    for file, signature in zip(results, _SIGNATURES, strict=False):
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            if file.exists():
-                with file.open("rb") as old:
-                    head = old.read(400)
-                if head and mark not in head.replace(b"\r", b""):
-                    raise InputError(f"{file} is there already, and is no result of build-all: choose another place")
-                file.unlink()
+            if file.exists() and not _is_replaceable(file, signature):
+                raise InputError(f"{file} is there already, and is no result of build-all: choose another place")
+            file.unlink(missing_ok=True)
         except OSError as error:
-            raise InputError(f"cannot write {file}: {error.strerror}") from None
+            kind = MachineError if error.errno in NO_ROOM else InputError
+            raise kind(f"cannot write {file}: {error.strerror}") from None
+
+
+def _is_replaceable(file: Path, signature: bytes) -> bool:
+    """Whether it is a regular file that is empty, or that we wrote."""
+    if file.is_symlink() or not file.is_file():
+        return False
+    with file.open("rb") as old:
+        head = old.read(400)
+    return not head or signature in head.replace(b"\r", b"")
 
 
 def _deliver(job: PlannedBuild, build: Build) -> None:
@@ -86,9 +100,9 @@ def _deliver(job: PlannedBuild, build: Build) -> None:
 
 
 def _write_whole(file: Path, text: str) -> None:
-    partial = file.with_name(f".{file.name}.partial")
     try:
-        partial.write_text(text, "utf-8")
-        partial.replace(file)
+        with scratch_folder(file.parent) as scratch:
+            (scratch / file.name).write_text(text, "utf-8", "backslashreplace")
+            (scratch / file.name).replace(file)
     except OSError as error:
         raise MachineError(f"cannot write {file}: {error.strerror}") from None

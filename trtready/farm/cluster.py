@@ -2,8 +2,11 @@
 
 import contextlib
 import logging
+import os
+import signal
 import socket
 import tempfile
+import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -74,6 +77,7 @@ def run_on_ray(jobs: Sequence[PlannedBuild], folder: Path, address: str) -> Gene
 
 
 def _on_node(job: PlannedBuild, token: Path, version: str, has_gpu: bool) -> Build:
+    """The Ray task. `token` is a file in the output folder, which shows whether the node shares it."""
     folder, node = token.parent, socket.gethostname()
     if version != __version__:
         return unfinished(job, folder, f"node {node} has trtready {__version__}: install {version} on every node")
@@ -85,6 +89,7 @@ def _on_node(job: PlannedBuild, token: Path, version: str, has_gpu: bool) -> Bui
 
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[Any]:
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # It answers SIGTERM with a C++ stack dump.
     try:
         import ray
     except ImportError:
@@ -95,17 +100,36 @@ def _connected(address: str) -> Iterator[Any]:
     if address != "auto":
         _knock(address)
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise MachineError(f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())[:300]}") from None
+        with _keeping_sigterm_handler():
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise MachineError(f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())[:600]}") from None
     try:
         yield ray
     finally:
         ray.shutdown()
 
 
+@contextlib.contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """Put back the handler that `ray.init` replaces with an exit, and pass on a signal that Ray's took."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    try:
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+    except SystemExit as stop:
+        if stop.code == signal.SIGTERM:
+            signal.raise_signal(signal.SIGTERM)
+        raise
+
+
 def _knock(address: str) -> None:
-    """Ray itself keeps trying a dead address for many minutes."""
+    """Raise at once if nothing listens at the address. Ray itself would keep trying for many minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         if not parts.hostname or not parts.port:

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from trtready.backends import machine
 from trtready.backends.machine import RTX_CAPABILITIES, Gpu
-from trtready.errors import MachineError
+from trtready.errors import MachineError, internal_fault
 from trtready.farm.plan import PlannedBuild
 from trtready.farm.worker import Worker, unfinished
 from trtready.report.builds import Build
 
 
 def devices_for(job: PlannedBuild, gpus: Sequence[Gpu]) -> list[int]:
-    """A machine with no GPU has the one place 0. A job that names no type gets the type of the first card."""
+    """The GPUs that may take a job: those of its type, or else of the first card's. With no GPU, that is `[0]`."""
     anywhere = [gpu.index for gpu in gpus] or [0]
     if not job.options.build:
         return anywhere
@@ -50,7 +50,7 @@ def run_here(jobs: Sequence[PlannedBuild], folder: Path) -> Generator[Build]:
             try:
                 ended.put(workers[device].run(job, folder))
             except Exception as error:  # Every job must give a result, or the loop below would wait for ever.
-                ended.put(unfinished(job, folder, repr(error)))
+                ended.put(unfinished(job, folder, str(internal_fault("build-all", error))))
 
     for device in range(len(workers)):
         threading.Thread(target=work, args=(device,), daemon=True).start()
@@ -61,4 +61,4 @@ def run_here(jobs: Sequence[PlannedBuild], folder: Path) -> Generator[Build]:
         with choosing:
             waiting.clear()
         for worker in workers:
-            worker.stop()
+            worker.close()

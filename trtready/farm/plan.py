@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from trtready import options as readers
 from trtready.errors import InputError, choices
 from trtready.farm.gpus import GpuType
-from trtready.options import SPECS, Options, flag
+from trtready.options import SPECS, Options
 from trtready.output.triton import model_name
 
 T = TypeVar("T")
@@ -27,17 +27,19 @@ _SPELLINGS = {"models": "model", "gpu": "gpus", "gpu_types": "gpus"}
 
 @dataclass(frozen=True)
 class PlannedBuild:
-    """One build. `name` is its folder's, and `entry` the same without the GPU type, for Triton."""
+    """One model, at one precision, for one GPU type."""
 
     name: str
+    """The name of its output folder."""
     entry: str
+    """The name of its Triton entry, which leaves out the GPU type."""
     model: Path
     gpu: GpuType | None
     options: Options
 
 
 def read_plan(path: Path) -> list[PlannedBuild]:
-    """Relative paths start at the plan's folder."""
+    """The builds that a plan file asks for. Relative paths start at its folder."""
     plan = _keys(_load(path), ("model", "matrix", "defaults"), str(path))
     matrix = _keys(plan.get("matrix", {}), _AXES, f"{path}, [matrix]", {"precision": "precisions"})
     defaults = _keys(plan.get("defaults", {}), _OPTIONS, f"{path}, [defaults]")
@@ -74,7 +76,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _keys(table: object, known: Iterable[str], place: str, spellings: Mapping[str, str] = {}) -> dict[str, Any]:
-    """Keys may be spelled as on the command line: `max-shapes`, `no-verify`."""
+    """A table under its keys' own names. They may be spelled as on the command line: `max-shapes`, `no-verify`."""
     if not isinstance(table, dict):
         raise InputError(f"{place}: expected a table of keys")
     known, result = tuple(known), {}
@@ -100,14 +102,16 @@ def _advice(name: str, known: tuple[str, ...]) -> str:
 
 
 def _options(values: Mapping[str, Any], folder: Path, place: str) -> Options:
+    """A table's options, with paths taken from the plan's folder. `place` names the table in messages."""
     values = {"cache": True, **values}
     if isinstance(ranges := values.get("dim"), dict):
         values["dim"] = [f"{name}={_range(sizes)}" for name, sizes in ranges.items()]
-    try:
-        options = Options(**values)
-    except InputError as error:
-        name = next((name for name in values if str(error).startswith(flag(name) + " ")), "")
-        raise InputError(f"{place}: {str(error).replace(flag(name), name + ' =', 1) if name else error}") from None
+    for name, value in values.items():
+        try:
+            readers.normalise(name, value)
+        except ValueError as error:
+            raise InputError(f"{place}: {name} = {value!r}: {error}") from None
+    options = Options(**values)
     paths: dict[str, Any] = {
         name: [folder / item for item in value] if SPECS[name].many else folder / value
         for name in values
@@ -151,9 +155,13 @@ def _jobs(
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w .+-]{0,99}", name) or name.endswith(".json"):
         raise InputError(f"{place}: name = {name!r}: it becomes a folder's name, so use letters, digits, - and _")
     options = _options(defaults | {key: table[key] for key in table if key in SPECS}, folder, place)
+    if "precision" in table and "precisions" in table:
+        raise InputError(f"{place}: both `precision` and `precisions` are given: keep one")
     own = {"precisions": [options.precision]} if "precision" in table else {}
     precisions, gpus = _axes(matrix | own | table, place)
     for precision, gpu in itertools.product(precisions, gpus):
+        if gpu and gpu.capability and gpu.capability not in (options.compute_capability or [gpu.capability]):
+            raise InputError(f"{place}: `gpus` has {gpu}, which `compute_capability` leaves out: keep one of them")
         entry = "-".join(filter(None, [name, precision]))
         chosen = replace(options, precision=precision or options.precision)
         yield PlannedBuild(f"{entry}-{gpu.slug}" if gpu else entry, entry, model, gpu, chosen)

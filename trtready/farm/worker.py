@@ -7,53 +7,59 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtready.backends import machine
-from trtready.backends.child import Child, ChildCancelled, ChildError
+from trtready.backends.child import ChildCancelled, ChildError, Service
 from trtready.errors import MachineError, TrtreadyError
 from trtready.farm.plan import PlannedBuild
 from trtready.options import Options
+from trtready.output.scratch import clear_abandoned
 from trtready.report import Report
 from trtready.report.builds import Build
 
 
 def unfinished(job: PlannedBuild, folder: Path, message: str = "") -> Build:
+    """The result of a build that gave no report."""
     gpu = str(job.gpu) if job.gpu else None
     return Build(job.name, str(job.model), job.options.precision, gpu, str(folder / job.name), "error", message)
 
 
 class Worker:
-    """Its process serves again after a hit in the cache. After real work, a new one gives the memory back."""
+    """Runs builds one at a time in a child process, which is replaced after real work to give its memory back."""
 
     def __init__(self, device: int = 0, environment: Mapping[str, str] | None = None) -> None:
-        self._device, self._environment = device, environment
-        self._child: Child | None = None
+        self._device = device
+        self._service = Service(environment=environment)
+        self._folder: Path | None = None
+        """The output folder of the latest build."""
 
     def run(self, job: PlannedBuild, folder: Path) -> Build:
-        """Whatever goes wrong is that build's result, and stops no other."""
+        """Return the build's result. Whatever goes wrong is that result, and stops no other build."""
         build, began = unfinished(job, folder), time.perf_counter()
-        self._child = self._child or Child(environment=self._environment)
+        self._folder = Path(build.folder)
         options = replace(job.options, output=build.folder, device=self._device)
         try:
-            _describe(build, self._child.call(_prepare, job, options))
+            _describe(build, self._service.call(_prepare, job, options))
         except (TrtreadyError, ChildError, ChildCancelled) as error:
             build.message = " ".join(str(error).split())
+            self._clear_staging()
         if not build.cached or options.surgery:
-            self.close()
+            self._service.restart()
         build.seconds, build.node = time.perf_counter() - began, socket.gethostname()
         return build
 
-    def stop(self) -> None:
-        """From another thread."""
-        if child := self._child:
-            child.kill()
-
     def close(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child.close()
+        """End the child and any build that it is running. Any thread may call it."""
+        self._service.close()
+        self._clear_staging()
+
+    def _clear_staging(self) -> None:
+        """Remove the staging folder, which a child that was killed could not."""
+        if self._folder:
+            clear_abandoned(self._folder)
+            clear_abandoned(self._folder.parent)
 
 
 def _prepare(job: PlannedBuild, options: Options) -> Report:
-    """The head delivers to Triton, so that a model's plans for all GPU types meet in one entry."""
+    """One build, in the child. Triton is left to the head, so that the plans for all GPU types meet in one entry."""
     from trtready.api.prepare import run_prepare
     from trtready.output.triton import check_triton
 
@@ -62,7 +68,7 @@ def _prepare(job: PlannedBuild, options: Options) -> Report:
 
 
 def for_gpu(job: PlannedBuild, options: Options) -> Options:
-    """RTX is told the type. Classic TensorRT builds for the card that it finds, which must be the right one."""
+    """The options for the job's GPU type. RTX is told it; classic TensorRT must find such a card here."""
     if job.gpu is None or not options.build:
         return options
     target = machine.choose_target(options.target)
@@ -77,10 +83,12 @@ def for_gpu(job: PlannedBuild, options: Options) -> Options:
 def _describe(build: Build, report: Report) -> None:
     build.status = "error" if report.exit_status == 3 else report.status
     build.message, build.cached = report.machine_fault or report.verdict, report.cached
-    if report.blockers:
+    if report.blockers and not report.machine_fault:
         first, others = report.blockers[0], len(report.blockers) - 1
         place = first.node or first.tensor or first.op
-        build.message = f"{place + ': ' if place else ''}{first.reason}" + (f" (and {others} more)" if others else "")
+        build.message = f"{place}: {first.reason}" if place else first.reason
+        if others:
+            build.message += f" (and {others} more)"
     build.engine_checked = any(stage.name == "engine_check" and stage.status == "passed" for stage in report.stages)
     build.engine_bytes = report.engine.bytes if report.engine else None
     if report.benchmark and report.benchmark.on_gpu:

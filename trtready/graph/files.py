@@ -1,5 +1,7 @@
 """Open a model file, and say what it is when it is no model."""
 
+import codecs
+import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,7 @@ from trtready.graph import wire
 _EXPORT = "export it to ONNX first"
 _ENGINE = "is a TensorRT engine, not an ONNX model: give the .onnx file, or time the engine with `trtready bench`"
 _PAGE = "is a web page, not an ONNX model: download the raw file"
+_TEXT_FORM = re.compile(rb'\s*[<{]?\s*"?(ir_?version|opset_import)"?\s*:', re.IGNORECASE)
 _SIGNATURES = (
     (0, b"version https://git-lfs", "is a Git LFS pointer, not the model: run `git lfs pull`"),
     (0, b"PK\x03\x04", f"is a zip archive, such as a PyTorch checkpoint: unpack it, or {_EXPORT} (torch.onnx.export)"),
@@ -44,6 +47,7 @@ class Source:
 
 
 def open_model(path: Path) -> Source:
+    """Parse a model file without reading its large tensors. Raises InputError, with what the file is instead."""
     try:
         mode = path.stat().st_mode
         if stat.S_ISDIR(mode):
@@ -65,8 +69,11 @@ def open_model(path: Path) -> Source:
 
 
 def _identify(head: bytes, error: Exception | None) -> str:
+    """What a file that does not parse is, from its first bytes, as the rest of a sentence about it."""
     if not head:
         return "is empty: export or download it again"
+    if _TEXT_FORM.match(head.removeprefix(codecs.BOM_UTF8)):
+        return "is ONNX in a text format: convert it with onnx.save(onnx.load(path), 'model.onnx')"
     for offset, magic, verdict in _SIGNATURES:
         if head.startswith(magic, offset) or (not offset and head.lstrip().startswith(magic)):
             return verdict

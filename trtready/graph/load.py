@@ -1,5 +1,6 @@
 """From protobuf to the graph. What is merely untidy is mended here, and recorded in `Model.mended`."""
 
+import functools
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from trtready.errors import InputError, choices
 from trtready.graph import Claim, Container, Graph, Model, Node, Value, dtypes, schemas
 from trtready.graph.files import Source
 from trtready.graph.tensor import Tensor
-from trtready.graph.weights import Weights
+from trtready.graph.weights import Weights, dense_bytes
 
 MOST_NODES = 2_000_000
 MOST_CALL_DEPTH = 30
@@ -37,6 +38,7 @@ def load(source: Source, outputs: Sequence[str] = (), weights: Weights | None = 
     _check_functions(model.functions, proto.graph.node)
 
     reader = Reader(model, weights or Weights(source.path), model.opsets)
+    reader.weights.reserve_dense(_sparse_bytes_in_calls(model.functions, proto.graph.node))
     if "" not in model.opsets:
         model.opsets[""] = _guess_opset(proto.graph.node)
         reader.mend("opset_import_missing", "the default domain")
@@ -130,9 +132,7 @@ class Reader:
                 value = scope[info.name] = inputs[info.name] = Value(_text(info.name), claim_of(info.type).dtype)
                 value.container = container_of(info.type)
                 if isinstance(scope, ChainMap) and claim_of(info.type).shape == (1,):
-                    value.shape = (1,)  # A Loop's index has the rank that its body declares.
-                if self.loops and claim_of(info.type).shape == (1,):
-                    value.shape = (1,)  # Only for `save` to write back, should this be a Loop's counter or condition.
+                    value.shape = (1,)  # A Loop's index and condition have the rank that its body declares.
         for info in (*proto.value_info, *proto.output):
             self.model.claims[info.name] = claim_of(info.type)
         nodes = self.nodes(proto.node, scope)
@@ -142,7 +142,7 @@ class Reader:
         return Graph(list(inputs.values()), nodes, [scope[info.name] for info in proto.output], _legible(proto.name))
 
     def nodes(self, protos: Sequence[NodeProto], scope: MutableMapping[str, Value]) -> list[Node]:
-        """Take nodes in the file's order. One that reads a tensor too early waits until that is made."""
+        """Read nodes into topological order. One that reads a tensor too early waits until that is made."""
         nodes: list[Node] = []
         waiting: dict[str, list[tuple[int, NodeProto]]] = {}
         made: set[str] = set()
@@ -252,7 +252,7 @@ class Reader:
 
 
 def _text(name: str | bytes) -> str:
-    """Protobuf hands back bytes for a string that is not UTF-8."""
+    """A name, refused unless it is UTF-8. Protobuf hands back bytes for any other."""
     if isinstance(name, bytes):
         raise InputError(f"the model is damaged: the name {name[:60]!r} is not UTF-8. Export it again")
     return name
@@ -268,7 +268,7 @@ def _key(domain: str, name: str, overload: str) -> str:
 
 
 def _implied_type(proto: AttributeProto) -> int:
-    """The first files left `type` out."""
+    """An attribute's type from the field that is set, since the oldest files leave `type` out."""
     fields = {"f": 1, "i": 2, "s": 3, "t": 4, "g": 5, "floats": 6, "ints": 7, "strings": 8}
     return next((fields[field.name] for field, _ in proto.ListFields() if field.name in fields), AttributeProto.INTS)
 
@@ -326,6 +326,32 @@ def _guess_opset(protos: Iterable[NodeProto]) -> int:
     return next((v for v in versions if all(fits(*form, v) for form in forms)), schemas.OLDEST)
 
 
+def _sparse_bytes_in_calls(functions: dict[str, FunctionProto], nodes: Iterable[NodeProto]) -> int:
+    """The dense size of the sparse tensors in function bodies, which each call makes anew."""
+
+    @functools.cache
+    def of_function(key: str) -> int:
+        body = functions[key].node
+        own = sum(dense_bytes(tensor) for a in _attributes(functions[key]) for tensor in _sparse_tensors(a))
+        return own + of_calls(body)
+
+    def of_calls(protos: Iterable[NodeProto]) -> int:
+        keys = (_key(proto.domain, proto.op_type, proto.overload) for proto in _all_nodes(protos))
+        return sum(of_function(key) for key in keys if key in functions)
+
+    return of_calls(nodes) if functions else 0
+
+
+def _attributes(function: FunctionProto) -> list[AttributeProto]:
+    """A function's default attributes, and those of all its nodes."""
+    return [*function.attribute_proto, *(a for node in _all_nodes(function.node) for a in node.attribute)]
+
+
+def _sparse_tensors(attribute: AttributeProto) -> list[onnx.SparseTensorProto]:
+    own = [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []
+    return [*own, *attribute.g.sparse_initializer]
+
+
 def _check_functions(functions: dict[str, FunctionProto], nodes: Iterable[NodeProto]) -> None:
     """Refuse a model whose functions would expand without end, before any is expanded."""
     measured: dict[str, tuple[int, int]] = {}
@@ -347,9 +373,8 @@ def _check_functions(functions: dict[str, FunctionProto], nodes: Iterable[NodePr
     if functions:
         measure(nodes, 0)
     for function in functions.values():  # A runtime that is handed the function would follow such a reference.
-        attributes = [*function.attribute_proto, *(a for node in _all_nodes(function.node) for a in node.attribute)]
-        for attribute in attributes:
-            sparse = [attribute.sparse_tensor, *attribute.g.sparse_initializer]
+        for attribute in _attributes(function):
+            sparse = _sparse_tensors(attribute)
             tensors = [attribute.t, *attribute.tensors, *attribute.g.initializer]
             if any(t.data_location for t in (*tensors, *(s.values for s in sparse), *(s.indices for s in sparse))):
                 raise InputError(f"the function {function.name!r} keeps a tensor in a file: inline it, or the tensor")

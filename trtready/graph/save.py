@@ -61,7 +61,7 @@ def to_proto(model: Model, annotate: bool = True) -> onnx.ModelProto:
 
 
 def write_node(node: Node, proto: NodeProto) -> None:
-    """For a node without subgraphs, on its own: operands are named by position."""
+    """Serialise one node that has no subgraphs, with its operands named by position."""
     _Writer(Model(Graph(), {}), lambda _: None, annotate=False).node(node, proto)
     proto.input[:] = [f"in{index}" if value else "" for index, value in enumerate(node.inputs)]
     proto.output[:] = [f"out{index}" for index in range(len(node.outputs))]
@@ -73,6 +73,7 @@ def _large(constants: list[Value]) -> list[Tensor]:
 
 
 def _write_weights(tensors: list[Tensor], path: Path, adopt: bool = True) -> dict[Tensor, int]:
+    """Write the tensors to one file, and return their offsets. With `adopt`, they are read from there afterwards."""
     offsets: dict[Tensor, int] = {}
     if not tensors:
         return offsets
@@ -227,7 +228,7 @@ def _tensor_type(dtype: int, dims: Iterable[int | str] | None) -> TypeProto:
 
 
 def _plain_attribute(op: str, name: str, content: Any) -> AttributeProto:
-    """The schema settles whether a whole number is an int or a float, and what an empty list holds."""
+    """An attribute of numbers or text. The schema settles int or float, and the type of an empty list."""
     found = schemas.signature(op)
     kind = found.attributes.get(name) if found else None
     many = isinstance(content, tuple)

@@ -43,7 +43,7 @@ class Tensor:
         return -(-self.size * dtypes.bits(self.dtype) // 8)
 
     def numpy(self) -> Array:
-        """Do not write to the result. A file is mapped for as long as the result lives."""
+        """The values, which must not be written to. A file stays mapped for as long as the array lives."""
         source = self.source
         if isinstance(source, np.ndarray):
             return source
@@ -61,7 +61,7 @@ class Tensor:
         return np.ascontiguousarray(self.numpy()).reshape(-1).view(np.uint8).data
 
     def fingerprint(self) -> object:
-        """Equal for tensors that are certainly equal, and cheap."""
+        """A cheap hashable key. Equal keys prove equal tensors; large tensors equal only themselves."""
         if self.nbytes >= LARGE:
             return self
         array = self.numpy()

@@ -17,13 +17,24 @@ MOST_SPARSE_BYTES = 2**31
 MOST_RANK = 32
 
 
+def dense_bytes(proto: SparseTensorProto) -> int:
+    """The memory that a sparse tensor takes once it is dense."""
+    dtype = proto.values.data_type
+    item_bytes = dtypes.to_numpy(dtype).itemsize if dtype in dtypes.KNOWN else 1
+    return abs(math.prod(proto.dims)) * item_bytes
+
+
 class Weights:
-    """`files` collects every file that holds weights, with its size."""
+    """Reads the tensors of one model."""
 
     def __init__(self, model_path: Path | None) -> None:
         self._model = model_path
         self._locations: dict[str, Path] = {}
+        self._dense_bytes = 0
         self.files: dict[Path, int] = {}
+        """Every file that was found to hold weights, with its size."""
+        self.links: list[Path] = []
+        """The paths by which those files were reached, before their links were followed."""
 
     def tensor(self, proto: TensorProto) -> Tensor:
         dtype, shape = proto.data_type, tuple(proto.dims)
@@ -42,16 +53,22 @@ class Weights:
             raise self._damaged(proto, "data that does not fit its shape") from None
 
     def sparse(self, proto: SparseTensorProto) -> Tensor:
+        """The tensor, made dense."""
         values, indices = self.tensor(proto.values).numpy(), self.tensor(proto.indices).numpy()
         shape = tuple(proto.dims)
-        if math.prod(shape) * values.itemsize > MOST_SPARSE_BYTES:
-            raise InputError(f"sparse tensor {proto.values.name!r} is past the limit of 2 GiB when it is made dense")
+        self.reserve_dense(dense_bytes(proto))
         try:
             dense: Array = np.zeros(shape, values.dtype)
             dense.reshape(-1)[np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices] = values
         except (ValueError, IndexError, TypeError):
             raise self._damaged(proto.values, "indices that do not fit its shape") from None
         return Tensor.of(dense)
+
+    def reserve_dense(self, size: int) -> None:
+        """Count bytes of sparse tensors against the limit, which holds for the model as a whole."""
+        self._dense_bytes += size
+        if self._dense_bytes > MOST_SPARSE_BYTES:
+            raise InputError("the model's sparse tensors are past the limit of 2 GiB when they are made dense")
 
     def _external(self, proto: TensorProto, dtype: int, shape: tuple[int, ...]) -> Tensor:
         entries = {entry.key: entry.value for entry in proto.external_data}
@@ -75,6 +92,7 @@ class Weights:
         return tensor
 
     def _locate(self, location: str) -> Path:
+        """The real path of a weights file. One that is missing or outside the model's folder is refused."""
         if self._model is None:
             raise InputError("the model keeps its weights in a file: give its path, or load them into it first")
         model = self._model.resolve()
@@ -95,6 +113,7 @@ class Weights:
             found = next((p for p in (f.joinpath(*spelled.parts) for f in folders) if p.exists()), None)
             if found is None:
                 raise InputError(f"the weights file {location!r} is missing: put it in {self._model.parent}")
+            self.links.append(found)
             path = found.resolve()
             # A hub cache links both files into one store. A link to anywhere else could expose any file.
             if not (path.is_relative_to(folders[0]) or path.parent == model.parent):

@@ -38,12 +38,13 @@ class TooDeep(WireError):
 
 
 def skeleton(file: BinaryIO) -> bytes:
+    """The serialised model, with each large payload replaced by a reference to its place in the file."""
     size = os.fstat(file.fileno()).st_size
     return _Walk(file, size).message("model", 0, size, 0)
 
 
 class _Walk:
-    """Reads through a small window: a mapping would count every page it touches as our memory."""
+    """A walk over protobuf fields. It reads through a small window, since a mapping would count as our memory."""
 
     def __init__(self, file: BinaryIO, size: int) -> None:
         self.file, self.size = file, size

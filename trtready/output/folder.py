@@ -6,27 +6,22 @@ leaving first and arriving last, and whoever finds a committed folder finishes t
 """
 
 import os
-import secrets
 import shutil
-import signal
-import sys
-import threading
-import time
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from trtready.errors import InputError, MachineError
+from trtready.errors import NO_ROOM, InputError, MachineError
+from trtready.output.scratch import MARKER, empty_folder, locked, scratch_folder, undisturbed
 from trtready.report import Report
 from trtready.report.codec import read_report
 
 MODEL, ENGINE, REPORT = "model.onnx", "model.engine", "report.json"
 MODEL_FILES = (MODEL, f"{MODEL}.data")
 NAMES = (*MODEL_FILES, ENGINE, REPORT, "report.html", "tensorrt.log")
-_PREFIX = ".trtready-"
 _COMMITTED = ".trtready.committed"
 _REPLACED = "replaced.json"
-_SECONDS_TO_LOCK = 10
+_REPRO = "repro"
 
 
 def route(folder: Path, model: Path | None) -> str:
@@ -44,7 +39,7 @@ def check_folder(folder: Path, sources: Collection[Path], model: Path | None, ch
             raise InputError(f"the output folder {folder} is a file: choose another with -o")
         return
     finish_commit(folder)
-    with _locked(folder):
+    with locked(folder):
         earlier = _earlier(folder)
         ours = set(earlier.files) if earlier else set()
         for name in (*NAMES, *ours):
@@ -65,76 +60,89 @@ def holds_a_success(folder: Path) -> bool:
 
 @contextmanager
 def staging_for(folder: Path) -> Iterator[Path]:
-    """A hidden folder on the same file system. Those that killed runs have left are cleared away."""
+    """A hidden folder to build the result in, on the same file system as the output folder."""
     home = folder if folder.is_dir() else folder.parent
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        for left in home.glob(f"{_PREFIX}*"):
-            with suppress(OSError), _locked(left, wait=False) as held:
-                if held and (any(left.iterdir()) or time.time() - left.stat().st_mtime > _SECONDS_TO_LOCK):
-                    shutil.rmtree(left)
-        staging = home / f"{_PREFIX}{secrets.token_hex(6)}"
-        staging.mkdir()
-    except OSError as error:
-        raise InputError(f"cannot write to {home} ({error.strerror}): choose another folder with -o") from None
-    try:
-        with _locked(staging):
+    with ExitStack() as stack:
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            staging = stack.enter_context(scratch_folder(home))
+        except OSError as error:
+            kind = MachineError if error.errno in NO_ROOM else InputError
+            raise kind(f"cannot write to {home} ({error.strerror}): choose another folder with -o") from None
+        try:
             yield staging.resolve()
-    except OSError as error:
-        raise MachineError(f"cannot write the result to {folder} ({error.strerror}): it is as it was") from None
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        except OSError as error:
+            raise MachineError(f"cannot write the result to {folder} ({error.strerror}): it is as it was") from None
 
 
 def publish(staging: Path, folder: Path, files: Collection[str]) -> None:
-    kept = {PurePosixPath(name).parts[0] for name in files}
-    for path in staging.iterdir():
-        if path.name not in kept:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-    with _undisturbed():
-        if not folder.exists():
-            with suppress(OSError):  # Another run got there first.
-                staging.rename(folder)
-                return
-        with _locked(folder):
-            _exchange(folder)
-            earlier = _earlier(folder)
-            _refuse_foreign(folder, files, set(earlier.files) if earlier else set())
-            if earlier:
-                shutil.copyfile(folder / REPORT, staging / _REPLACED)
-            staging.rename(folder / _COMMITTED)
-            _exchange(folder)
+    """Move the named files from the staging folder to the output folder, in place of any earlier result."""
+    empty_folder(staging, MARKER, *(PurePosixPath(name).parts[0] for name in files))
+    if (staging / _REPRO).is_dir():
+        empty_folder(staging / _REPRO, *(name.removeprefix(f"{_REPRO}/") for name in files if "/" in name))
+    if not folder.exists():
+        with undisturbed(), suppress(OSError):  # Another run may get there first.
+            _hand_over(staging, folder)
+            return
+    with locked(folder), undisturbed():
+        _exchange(folder)
+        earlier = _earlier(folder)
+        _refuse_foreign(folder, files, set(earlier.files) if earlier else set())
+        if earlier:
+            shutil.copyfile(folder / REPORT, staging / _REPLACED)
+        _hand_over(staging, folder / _COMMITTED)
+        _exchange(folder)
 
 
 def finish_commit(folder: Path) -> None:
-    if (folder / _COMMITTED).is_dir():
-        with _undisturbed(), _locked(folder):
+    """Finish an exchange that a killed run began."""
+    if os.path.lexists(folder / _COMMITTED):
+        with locked(folder), undisturbed():
             _exchange(folder)
 
 
+def _hand_over(staging: Path, destination: Path) -> None:
+    (staging / MARKER).unlink(missing_ok=True)
+    staging.rename(destination)
+
+
 def _exchange(folder: Path) -> None:
-    """Safe to repeat from any point."""
+    """Replace the folder's result with the committed one, if there is one. It is safe to repeat from any point."""
     new = folder / _COMMITTED
-    if (new / REPORT).exists():
-        if (new / _REPLACED).exists():
+    if not os.path.lexists(new):
+        return
+    if new.is_symlink() or not new.is_dir() or (new / _REPRO).is_symlink():
+        raise _foreign(new)
+    if (new / REPORT).is_file():
+        arriving = _own_files(folder, read_report(new / REPORT).files)
+        if (new / _REPLACED).is_file():
             for name in (REPORT, *_own_files(folder, read_report(new / _REPLACED).files)):
                 (folder / name).unlink(missing_ok=True)
             (new / _REPLACED).unlink()
-        for name in sorted(_own_files(folder, read_report(new / REPORT).files), key=REPORT.__eq__):
+        for name in sorted(arriving, key=lambda name: name == REPORT):
             if (new / name).exists():
                 (folder / name).parent.mkdir(exist_ok=True)
                 (new / name).replace(folder / name)
-        with suppress(OSError):
-            (folder / "repro").rmdir()
-    shutil.rmtree(new, ignore_errors=True)
+        _remove_if_empty(folder / _REPRO)
+    _remove_if_empty(new / _REPRO)
+    _remove_if_empty(new)
+    if new.exists():
+        raise _foreign(new)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _own_files(folder: Path, names: Iterable[str]) -> list[str]:
-    """A report may have been edited: only names that we write are ever removed."""
-    in_repro = not (folder / "repro").is_symlink()
-    return [
-        n for n in names if n in NAMES or (in_repro and PurePosixPath(n).parts[:-1] == ("repro",) and ".." not in n)
-    ]
+    """Those of a report's file names that we could have written. The report may have been edited."""
+    repro_is_ours = not (folder / _REPRO).is_symlink()
+
+    def in_repro(name: str) -> bool:
+        return PurePosixPath(name).parts[:-1] == (_REPRO,) and ".." not in name
+
+    return [name for name in names if name in NAMES or (repro_is_ours and in_repro(name))]
 
 
 def _earlier(folder: Path) -> Report | None:
@@ -145,44 +153,13 @@ def _earlier(folder: Path) -> Report | None:
 
 
 def _refuse_foreign(folder: Path, names: Iterable[str], ours: set[str]) -> None:
+    repro_is_taken = (folder / _REPRO).is_symlink() or (folder / _REPRO).is_file()
     for name in names:
-        blocked = name.startswith("repro/") and ((folder / "repro").is_symlink() or (folder / "repro").is_file())
-        if blocked or (name not in ours and os.path.lexists(folder / name)):
-            raise InputError(
-                f"{folder / name} is not part of a trtready result: move it, or choose another folder with -o"
-            )
+        if repro_is_taken and name.startswith(f"{_REPRO}/"):
+            raise _foreign(folder / _REPRO)
+        if name not in ours and os.path.lexists(folder / name):
+            raise _foreign(folder / name)
 
 
-@contextmanager
-def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
-    """A lock on the folder itself, which leaves no file and ends with the process. Windows has none."""
-    if sys.platform == "win32":
-        yield False
-        return
-    import fcntl
-
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError:
-            yield False
-        else:
-            yield True
-    finally:
-        os.close(handle)
-
-
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Hold back Ctrl-C and SIGTERM until the block is done."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    caught: list[int] = []
-    handlers = [signal.signal(number, lambda number, _: caught.append(number)) for number in numbers]
-    try:
-        yield
-    finally:
-        for number, handler in zip(numbers, handlers, strict=True):
-            signal.signal(number, handler or signal.SIG_DFL)
-        if caught:
-            signal.raise_signal(caught[0])
+def _foreign(path: Path) -> InputError:
+    return InputError(f"{path} is not part of a trtready result: move it, or choose another folder with -o")

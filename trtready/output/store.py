@@ -5,19 +5,27 @@ An entry is written under another name and renamed, and each file is checked aga
 """
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
 import os
+import re
 import shutil
+import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from trtready.output.scratch import empty_folder
+from trtready.output.versions import Version, version_of
 
 DEFAULT_LIMIT_MIB = 20 * 1024
 _MANIFEST = "manifest.json"
-_PARTIAL = "partial"
+_PARTIAL = ".trtready.partial"
+_KEY = re.compile("[0-9a-f]{64}")
 _CHUNK = 1 << 20
 _SETTLED_NS = 10 * 10**9
 
@@ -42,6 +50,8 @@ class Entry:
 
 def digest_of(path: Path, copy: Path | None = None) -> str:
     """The file's SHA-256. With `copy`, the bytes that were hashed are also written there."""
+    if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe or a device might never end.
+        raise OSError(errno.EINVAL, "not a regular file", str(path))
     digest, buffer = hashlib.sha256(), memoryview(bytearray(_CHUNK))
     with path.open("rb", buffering=0) as source, copy.open("wb") if copy else contextlib.nullcontext() as target:
         while count := source.readinto(buffer):
@@ -51,26 +61,20 @@ def digest_of(path: Path, copy: Path | None = None) -> str:
     return digest.hexdigest()
 
 
-def version_of(path: Path) -> tuple[int, ...]:
-    """It changes with every write, since no program can set a file's change time."""
-    status = path.stat()
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def source_digest(path: Path) -> str:
-    """A process hashes a file once, unless it was written so lately that another write could leave the same times."""
+    """A source file's SHA-256. It is remembered, unless the file is so new that a write could leave the same times."""
     version = version_of(path)
     is_settled = os.name == "posix" and time.time_ns() - version[-1] > _SETTLED_NS
     return _remembered(path, version) if is_settled else digest_of(path)
 
 
 @functools.lru_cache(256)
-def _remembered(path: Path, version: tuple[int, ...]) -> str:
+def _remembered(path: Path, version: Version) -> str:
     return digest_of(path)
 
 
 class Store:
-    """Its methods raise OSError when the cache folder cannot be used."""
+    """The cache folder. Its methods raise OSError when the cache folder cannot be used."""
 
     def __init__(self) -> None:
         from platformdirs import user_cache_path
@@ -89,26 +93,25 @@ class Store:
         with self._locked():
             copies: list[Path] = []
             try:
-                seal, content = (entry / _MANIFEST).read_text("utf-8").split("\n", 1)
-                if seal != _seal(key, content):
-                    raise ValueError(key)
-                manifest = json.loads(content)
+                manifest = _read_manifest(entry)
                 for name, digest in manifest["files"].items():
                     copies.append(folder / name)
                     if earlier and _links(earlier / name, folder / name, (entry / name).stat().st_size, digest):
                         continue
                     if digest_of(entry / name, folder / name) != digest:
                         raise ValueError(name)
-            except (OSError, ValueError):
+            except (OSError, ValueError) as error:
                 for copy in copies:
                     copy.unlink(missing_ok=True)
+                if isinstance(error, OSError) and not Path(error.filename or "").is_relative_to(entry):
+                    raise  # The copy could not be written, which says nothing against the entry.
                 _remove(entry)
                 return None
             _touch(entry)
             return Entry(manifest["text"], manifest["files"])
 
     def keep(self, key: str, files: Iterable[Path], text: str) -> None:
-        """Make room by dropping the entries that were used longest ago. One that can never fit is not kept."""
+        """Store an entry, dropping the least recently used ones to make room. One that can never fit is not kept."""
         files = list(files)
         size = sum(path.stat().st_size for path in files) + len(text)
         with self._locked():
@@ -127,6 +130,7 @@ class Store:
                 _remove(partial)
 
     def manage(self, clear: bool, limit_mib: int | None) -> CacheUsage:
+        """Set the limit or clear the cache, if asked to, and return how full it is."""
         with self._locked():
             if limit_mib is not None:
                 (self.root / "limit").write_text(f"{limit_mib}\n")
@@ -151,8 +155,8 @@ class Store:
             return DEFAULT_LIMIT_MIB << 20
 
     def _sizes(self) -> Mapping[Path, int]:
-        """By entry, the one that was used longest ago first."""
-        entries = sorted(self._entries.iterdir(), key=lambda entry: entry.lstat().st_mtime_ns)
+        """Each entry's size in bytes, the least recently used first."""
+        entries = sorted(filter(_is_entry, self._entries.iterdir()), key=lambda entry: entry.lstat().st_mtime_ns)
         return {entry: sum(path.lstat().st_size for path in entry.glob("*")) for entry in entries}
 
     def _shrink(self, room: int) -> None:
@@ -164,9 +168,33 @@ class Store:
                 total -= size
 
 
+def _is_entry(path: Path) -> bool:
+    """Whether we made this folder. Where `results` is a link, it may hold anything, so only a seal proves that."""
+    if path.is_symlink() or not path.is_dir():
+        return False
+    if _KEY.fullmatch(path.name) and not path.parent.is_symlink():
+        return True
+    try:
+        _read_manifest(path)
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _read_manifest(entry: Path) -> Any:
+    """An entry's manifest. Raises ValueError unless its seal fits both its content and the entry's name."""
+    seal, content = (entry / _MANIFEST).read_text("utf-8").split("\n", 1)
+    if seal != _seal(entry.name, content):
+        raise ValueError(entry.name)
+    return json.loads(content)
+
+
 def _links(old: Path, new: Path, size: int, digest: str) -> bool:
+    """Make `new` a hard link to `old` if that has the right content and no other link. Return whether it did."""
     with contextlib.suppress(OSError):
-        if not old.is_symlink() and (old.stat().st_size, old.stat().st_nlink) == (size, 1) and digest_of(old) == digest:
+        status = old.lstat()
+        is_candidate = stat.S_ISREG(status.st_mode) and status.st_size == size and status.st_nlink == 1
+        if is_candidate and digest_of(old) == digest:
             new.hardlink_to(old)
             return True
     return False
@@ -178,11 +206,12 @@ def _seal(key: str, content: str) -> str:
 
 def _remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
+        empty_folder(path, _MANIFEST)  # It goes last, since it is what shows the folder to be ours.
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
 def _touch(entry: Path) -> None:
-    """The file system's own clock is too coarse to order entries by their last use."""
+    """Mark an entry as just used. The file system's own clock is too coarse to order entries."""
     os.utime(entry, ns=(time.time_ns(),) * 2)

@@ -7,7 +7,6 @@ import hashlib
 import json
 import re
 import shutil
-import tempfile
 from pathlib import Path
 
 from google.protobuf.text_encoding import CEscape
@@ -16,6 +15,7 @@ from trtready.backends.machine import dotted
 from trtready.backends.tensorrt.compat import RENAMED
 from trtready.errors import InputError, MachineError
 from trtready.options import SPECS, Options
+from trtready.output.scratch import scratch_folder
 from trtready.report import Report
 from trtready.report.findings import Boundary
 
@@ -30,11 +30,12 @@ _TYPES = {
     "float32": "FP32",
 }
 _HEADER = "# Written by trtready, which never overwrites your edits. Digest: "
-_OUR_PLAN = re.compile(r"model_sm([0-9]+)\.plan")
+_LISTED_PLAN = re.compile(r'value: "model_sm([0-9]+)\.plan"')
+_LINEAGE = ".trtready-lineage"
 
 
 def check_triton(target: str, options: Options) -> None:
-    """Refuse before any work is done."""
+    """Raise InputError if --triton cannot work with these options."""
     if options.triton is None:
         return
     if target != "tensorrt":
@@ -49,8 +50,10 @@ def check_triton(target: str, options: Options) -> None:
 
 
 def model_name(model: Path | None) -> str:
-    """Many exporters call every file `model.onnx`, and then the folder tells them apart."""
-    stem = "" if model is None else model.parent.resolve().name if model.stem == "model" else model.stem
+    """The name of a model's entry: its file's stem, or its folder's name if the file is just `model.onnx`."""
+    if model is None:
+        return "model"
+    stem = model.parent.resolve().name if model.stem == "model" else model.stem
     return re.sub(r"[^\w.+-]", "_", stem).lstrip(".+-")[:100] or "model"
 
 
@@ -61,49 +64,67 @@ def deliver(report: Report, engine: Path, repository: Path, name: str) -> Path:
     entry = repository / name
     try:
         repository.mkdir(parents=True, exist_ok=True)
-        with FileLock(repository / ".trtready.lock"):
-            for stale in repository.glob(".trtready.entry-*"):
-                shutil.rmtree(stale)
-            with tempfile.TemporaryDirectory(prefix=".trtready.entry-", dir=repository) as scratch:
-                _write_entry(report, engine, entry, Path(scratch) / "entry")
+        with FileLock(repository / ".trtready.lock"), scratch_folder(repository) as scratch:
+            _write_entry(report, engine, entry, scratch / "entry")
     except OSError as error:
         raise MachineError(f"cannot write the Triton entry {entry}: {error.strerror}") from None
     return entry
 
 
 def _write_entry(report: Report, engine: Path, entry: Path, new: Path) -> None:
+    """Assemble the entry in `new`, then move it or its files into place."""
     assert report.engine
-    lineage, stamp = _lineage(report), entry / ".trtready-lineage"
-    present = {int(found[1]): path for path in entry.glob("1/*") if (found := _OUR_PLAN.fullmatch(path.name))}
-    current = present if stamp.exists() and stamp.read_text() == lineage else {}
-    built = report.engine.compute_capabilities
-    body = config_text(report, {number: f"model_sm{number}.plan" for number in [*current, *built]})
+    built, lineage, stamp = set(report.engine.compute_capabilities), _lineage(report), entry / _LINEAGE
+    present = _listed_plans(entry)
+    current = present if stamp.exists() and stamp.read_text() == lineage else set()
+    body = config_text(report, {number: _plan_name(number) for number in current | built})
     keep_config = _keeps_config(entry, _digest(body))
+    for number in built - present:
+        if (foreign := entry / "1" / _plan_name(number)).exists():
+            raise InputError(f"{foreign} was not written by trtready: move it away")
     (new / "1").mkdir(parents=True)
-    for name in ("model.plan", *(f"model_sm{number}.plan" for number in built)):
+    for name in ("model.plan", *map(_plan_name, built)):
         shutil.copyfile(engine, new / "1" / name)
     (new / "config.pbtxt").write_text(f"{_HEADER}{_digest(body)}\n{body}", "utf-8", newline="\n")
-    (new / stamp.name).write_text(lineage)
+    (new / _LINEAGE).write_text(lineage)
     if not entry.exists():
         new.rename(entry)
         return
+    outdated = present - current
+    if keep_config:  # Ours lists only `current` and `built`, so the user has added any other plan.
+        outdated &= built
     # In this order, a run that is killed leaves no plan of an older model among those of the new one.
-    for number in present.keys() - current.keys():
-        present[number].unlink()
+    for number in outdated:
+        (entry / "1" / _plan_name(number)).unlink()
     if not keep_config:
         (new / "config.pbtxt").replace(entry / "config.pbtxt")
-    (new / stamp.name).replace(stamp)
+    (new / _LINEAGE).replace(stamp)
     (entry / "1").mkdir(exist_ok=True)
     for path in (new / "1").iterdir():
         path.replace(entry / "1" / path.name)
 
 
+def _plan_name(capability: int) -> str:
+    return f"model_sm{capability}.plan"
+
+
+def _config_of(entry: Path) -> str:
+    config = entry / "config.pbtxt"
+    return config.read_text("utf-8", "replace") if config.exists() else ""
+
+
+def _listed_plans(entry: Path) -> set[int]:
+    """The compute capabilities whose plans exist and are named in the entry's config. Other plans are not ours."""
+    listed = map(int, _LISTED_PLAN.findall(_config_of(entry)))
+    return {number for number in listed if (entry / "1" / _plan_name(number)).exists()}
+
+
 def _keeps_config(entry: Path, digest: str) -> bool:
-    """An edited config stays for as long as the one that we would write is the same."""
+    """Whether the entry's config stays, as it does while ours would be the same. Raises if edits would be lost."""
     if not entry.exists() or not any(entry.iterdir()):
         return False
     config = entry / "config.pbtxt"
-    header, _, body = (config.read_text("utf-8", "replace") if config.exists() else "").partition("\n")
+    header, _, body = _config_of(entry).partition("\n")
     if not header.startswith(_HEADER):
         raise InputError(f"{entry} was not written by trtready: move it away, or give --triton another repository")
     written = header.removeprefix(_HEADER)
@@ -117,7 +138,7 @@ def _digest(text: str) -> str:
 
 
 def _lineage(report: Report) -> str:
-    """What plans for different GPUs must share in order to stand for one model."""
+    """A digest of what plans for different GPUs must share in order to stand for one model."""
     assert report.engine
     model = {name: digest for name, digest in report.hashes.items() if name.startswith("model.onnx")}
     options = {name: value for name, value in report.options.items() if SPECS[name].affects == "engine"}
@@ -125,15 +146,17 @@ def _lineage(report: Report) -> str:
 
 
 def config_text(report: Report, plans: dict[int, str]) -> str:
+    """The body of `config.pbtxt`. `plans` holds the file names by compute capability."""
     shape_inputs = {name for profile in report.profiles for name, sizes in profile.items() if sizes.values}
+    output_names = {port.name for port in report.outputs}
     batch = 0 if shape_inputs else _largest_batch(report)
     lines = ['platform: "tensorrt_plan"', f"max_batch_size: {batch}"]
     for side, ports in (("input", report.inputs), ("output", report.outputs)):
         for port in ports:
             if port.type not in _TYPES or port.shape is None:
                 raise InputError(f"--triton: Triton cannot take the {side} {port.name!r}, of type {port.type}")
-            dims = [_size(report, size) for size in port.shape[bool(batch) :]]
-            name = RENAMED * (side == "input" and any(port.name == other.name for other in report.outputs)) + port.name
+            dims = [_size(report, size) for size in (port.shape[1:] if batch else port.shape)]
+            name = RENAMED + port.name if side == "input" and port.name in output_names else port.name
             fields = [f'name: "{CEscape(name.encode(), as_utf8=False)}"', f"data_type: TYPE_{_TYPES[port.type]}"]
             fields.append(f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }")
             if side == "input" and port.name in shape_inputs:
@@ -147,7 +170,7 @@ def config_text(report: Report, plans: dict[int, str]) -> str:
 
 
 def _size(report: Report, size: int | str) -> int:
-    """The builder makes a dimension static when every profile gives it one size."""
+    """A dimension as the engine has it: -1, unless every profile gives it the same one size."""
     if isinstance(size, int):
         return size
     sizes = {number for ranges in report.dims for number in ranges.get(size, [-1])}
@@ -155,7 +178,7 @@ def _size(report: Report, size: int | str) -> int:
 
 
 def _largest_batch(report: Report) -> int:
-    """Triton batches when every tensor starts with one dimension that reaches down to 1, and has more after it."""
+    """`max_batch_size`: 0, unless all tensors start with one dimension that reaches down to 1, and have more."""
     ports: list[Boundary] = report.inputs + report.outputs
     name = report.inputs[0].shape[0] if report.inputs and report.inputs[0].shape else None
     if not isinstance(name, str) or not all(port.shape and port.shape[0] == name for port in ports):

@@ -10,7 +10,7 @@ from trtready.graph.dims import Dim, Symbol
 from trtready.graph.load import claim_of
 from trtready.graph.naming import Names
 from trtready.graph.weights import MOST_RANK
-from trtready.profiles.request import ENDS, Request, Shapes
+from trtready.profiles.request import ENDS, Range, Request, Shapes
 from trtready.shapes.solver import Solver
 
 _PLACEHOLDERS = frozenset({"", "?", "*", "-1", "none", "null", "unknown", "dynamic", "dyn", "any"})
@@ -19,11 +19,14 @@ Stated = list[int | str | None]
 
 @dataclass
 class Declared:
-    """`named` maps the names that `--dim` takes to symbols. `values` holds the ranges given for shape inputs."""
+    """What the inputs' declarations and the user's request settle about the dimensions."""
 
     named: dict[str, list[Symbol]] = field(default_factory=dict)
+    """The symbols behind each name that --dim takes."""
     values: dict[str, list[list[int]]] = field(default_factory=dict)
+    """The min, opt and max values that were given for each shape input."""
     batch: tuple[Dim, int] | None = None
+    """The dynamic batch dimension, and the size that the export fixed it at, or 0."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -35,6 +38,7 @@ def declare_inputs(
     dynamic_batch: bool = False,
     symbolic_batch: bool = False,
 ) -> Declared:
+    """Set each input's shape, with a symbol for every dynamic dimension. `examples` are the real inputs' shapes."""
     declared = Declared()
     stated = {value.name: _stated(model, value, [*request.shapes, *examples]) for value in model.graph.inputs}
     exported = _free_batch(stated) if dynamic_batch else 0
@@ -50,15 +54,21 @@ def declare_inputs(
             continue
         sizes: list[Dim] = []
         for axis, dim in enumerate(shape):
-            if isinstance(dim, int) or dim in shared:
-                sizes.append(dim if isinstance(dim, int) else shared[dim])
+            if isinstance(dim, int):
+                sizes.append(dim)
                 continue
             name = dim if dim and dim not in doubted else names.claim(f"{value.name}_{axis}")
-            size = model.space.symbol("input", name)
-            for alias in {name, dim or name}:
-                declared.named.setdefault(alias, []).extend(dims.symbols_of(size))
-            fixed = None if symbolic_batch and not axis else request.fixed.get(name, request.fixed.get(dim or name))
-            sizes.append(shared.setdefault(name, size if fixed is None else fixed))
+            aliases = list(dict.fromkeys([name, dim or name]))
+            if name not in shared:
+                size = model.space.symbol("input", name)
+                for alias in aliases:
+                    declared.named.setdefault(alias, []).extend(dims.symbols_of(size))
+                fixed = [request.fixed[alias] for alias in aliases if alias in request.fixed]
+                stays_symbolic = symbolic_batch and axis == 0
+                shared[name] = fixed[0] if fixed and not stays_symbolic else size
+            sizes.append(shared[name])
+            _check_ranges_agree(value.name, axis, aliases, request.profiles, asked)
+            _check_examples_fit(value.name, axis, name, shared[name], examples)
         value.shape = model.input_dims[value.name] = tuple(sizes)
         if value.dtype == dtypes.INT64 and value.shape in ((), (1,)):
             value.items = (solver.fresh("data", -dims.INFINITY),)
@@ -87,7 +97,33 @@ def given_ranges(model: Model, request: Request, declared: Declared) -> dict[Sym
     return found
 
 
+def _check_ranges_agree(
+    input_name: str, axis: int, aliases: list[str], profiles: list[dict[str, Range]], shapes: Sequence[Shapes]
+) -> None:
+    """Refuse an axis whose size by one name contradicts its size by another, or in the given shapes."""
+    for ranges in profiles:
+        for index, end in enumerate(ENDS):
+            given = {f"by the name {alias!r}": ranges[alias][index] for alias in aliases if alias in ranges}
+            if input_name in shapes[index]:
+                given[f"in the {end} shapes"] = shapes[index][input_name][axis]
+            if len(set(given.values())) > 1:
+                sizes = ", and ".join(f"{size} {where}" for where, size in given.items())
+                raise InputError(f"axis {axis} of {input_name!r} is {sizes}: keep one")
+
+
+def _check_examples_fit(input_name: str, axis: int, name: str, size: Dim, examples: Sequence[Shapes]) -> None:
+    """Refuse real inputs that the model cannot take once --dim has fixed this axis."""
+    for shapes in examples:
+        shape = shapes.get(input_name, [])
+        if isinstance(size, int) and axis < len(shape) and shape[axis] != size:
+            raise InputError(
+                f"--dim fixes {name!r} at {size}, and --inputs gives {input_name!r} the shape {shape}: "
+                "give inputs of that size, or a range that holds both"
+            )
+
+
 def _stated(model: Model, value: Value, known: Sequence[Shapes]) -> Stated | None:
+    """An input's declared shape, with None for an unnamed dynamic dimension. `known` supplies a missing rank."""
     if value.container and value.container.kind != "optional":
         return None
     shape = claim_of(model.declared[value.name].type).shape
@@ -100,7 +136,7 @@ def _stated(model: Model, value: Value, known: Sequence[Shapes]) -> Stated | Non
 
 
 def _free_batch(stated: dict[str, Stated | None]) -> int:
-    """Every input that starts with the same number as the first one is taken to start with the batch."""
+    """Make the fixed batch dynamic in each input that starts with the first one's size. Return that size, or 0."""
     shapes = [shape for shape in stated.values() if shape]
     first = next((shape[0] for shape in shapes if len(shape) > 1), shapes[0][0] if shapes else None)
     if not isinstance(first, int):
@@ -114,7 +150,7 @@ def _free_batch(stated: dict[str, Stated | None]) -> int:
 
 
 def _check_request(value: Value, shape: Stated | None, request: Request, declared: Declared) -> None:
-    """For a short integer input of fixed shape, the numbers may be its values, as in trtexec."""
+    """Refuse given shapes that do not fit an input. For a short integer one they are its values, as in trtexec."""
     given = [
         (end, shapes[value.name]) for end, shapes in zip(ENDS, request.shapes, strict=True) if value.name in shapes
     ]

@@ -30,11 +30,13 @@ _BY_WORD = (
 
 @dataclass
 class ProfilePlan:
-    """`points` holds each profile's min, opt and max. `proposed` names the dimensions that the user left to us."""
+    """The optimisation profiles, as sizes of the input dimensions."""
 
     sizing: Sizing
     points: list[list[Point]] = field(default_factory=list)
+    """Each profile's min, opt and max."""
     proposed: list[str] = field(default_factory=list)
+    """The dimensions that the user left to us."""
     blockers: list[Blocker] = field(default_factory=list)
 
     def profiles(self) -> list[Profile]:
@@ -43,7 +45,7 @@ class ProfilePlan:
         return [{name: ShapeRange(low[name], best[name], high[name]) for name in dynamic} for low, best, high in ends]
 
     def ranges(self) -> list[dict[str, list[int]]]:
-        """By dimension name, for those that can vary and are not another name for an earlier one."""
+        """Each profile's min, opt and max by dimension name, without constants and aliases of other dimensions."""
         shown = [
             s for s in self.sizing.symbols if s.value is None or (_is_free(s.value) and not dims.as_symbol(s.value))
         ]
@@ -76,6 +78,7 @@ def plan_profiles(
 
 
 def _role(symbol: Symbol, value: Value, axis: int) -> Range:
+    """A guess at a dimension's usual range, from its name or else from its place in the input."""
     name = symbol.name.removeprefix(f"{value.name}_").lower()
     for pattern, sizes in _BY_WORD:
         if re.search(pattern, name):
@@ -90,10 +93,12 @@ def _role(symbol: Symbol, value: Value, axis: int) -> Range:
 
 
 def _widen(role: Range, seen: list[int]) -> Range:
+    """The range stretched over the sizes of the real inputs, and tuned for the first."""
     return (min(role[0], *seen), seen[0], max(role[2], *seen)) if seen else role
 
 
 def _given(sizing: Sizing, request: Request, declared: Declared, ranges: dict[str, Range], end: int) -> Point:
+    """The sizes that the user gave for one end of a profile, as shapes or by name."""
     shapes = {name: sizes for name, sizes in request.shapes[end].items() if name not in declared.values}
     point = sizing.point_of(shapes)
     for name, sizes in ranges.items():

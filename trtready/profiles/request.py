@@ -12,6 +12,8 @@ Range = tuple[int, int, int]
 
 ENDS = ("min", "opt", "max")
 LARGEST = 2**31 - 1
+_SHAPE_OPTIONS = ("min_shapes", "opt_shapes", "max_shapes", "shapes")
+_SEPARATORS = " \t\r\n,;"
 _SIZES = r"scalar|[\[(][^\])]*[\])]|-?[0-9]+(?:\s*[x×*,]\s*-?[0-9]+)*"  # noqa: RUF001 - People type the sign too.
 _ENTRY = re.compile(
     rf"\s*(?:(?P<name>.+?)\s*[:=]\s*)??(?P<sizes>{_SIZES})\s*(?:[,;]|(?<=\s)|$)", re.IGNORECASE | re.DOTALL
@@ -20,38 +22,66 @@ _ENTRY = re.compile(
 
 @dataclass
 class Request:
-    """`shapes` holds the min, opt and max shapes by input. `profiles` holds the ranges by dimension name."""
+    """The shapes and ranges that the user asked for."""
 
     shapes: tuple[Shapes, Shapes, Shapes]
+    """The min, opt and max shapes, by input."""
     profiles: list[dict[str, Range]] = field(default_factory=lambda: [{}])
+    """For each optimisation profile, the ranges by dimension name."""
     fixed: dict[str, int] = field(default_factory=dict)
+    """The dimensions that --dim gives one size in every profile. They become constants of the model."""
 
 
 def read_request(options: Options, inputs: Collection[str]) -> Request:
-    low, best, high, only = (
-        parse_shapes(getattr(options, name), inputs, flag(name))
-        for name in ("min_shapes", "opt_shapes", "max_shapes", "shapes")
-    )
-    best = only | best
-    alone = {name: shape for name, shape in best.items() if name in only or not (name in low or name in high)}
+    """Parse the options on shapes, for a model with these inputs."""
+    low, best, high, exact = (parse_shapes(getattr(options, name), inputs, flag(name)) for name in _SHAPE_OPTIONS)
+    for name in exact.keys() & best.keys():
+        if exact[name] != best[name]:
+            raise InputError(f"--shapes and --opt-shapes give the input {name!r} two shapes: keep one")
+    # An opt shape that comes with no other end serves for all three, as in trtexec.
+    all_ends = {name: shape for name, shape in best.items() if name not in low and name not in high} | exact
     common = parse_ranges(options.dim, "--dim")
-    profiles = [common | parse_ranges([text], "--profile") for text in options.profile] or [common]
-    named_again = {name for text in options.profile for name in parse_ranges([text], "--profile")}
-    fixed = {name: sizes[0] for name, sizes in common.items() if sizes[0] == sizes[2] and name not in named_again}
-    return Request((alone | low, best, alone | high), profiles, fixed)
+    own = [parse_ranges([text], "--profile") for text in options.profile]
+    fixed = {
+        name: least
+        for name, (least, _, most) in common.items()
+        if least == most and not any(name in ranges for ranges in own)
+    }
+    profiles = [common | ranges for ranges in own] or [common]
+    return Request((all_ends | low, exact | best, all_ends | high), profiles, fixed)
+
+
+def check_syntax(options: Options) -> None:
+    """Raise InputError for shapes and ranges that are wrong whatever the model's inputs are."""
+    parse_ranges(options.dim, "--dim")
+    for text in options.profile:
+        parse_ranges([text], "--profile")
+    for name in _SHAPE_OPTIONS:
+        for text in getattr(options, name):
+            rest = text.strip()
+            while rest:
+                match = _ENTRY.match(rest)
+                if match is None:
+                    raise _bad_shapes(flag(name), text)
+                rest = rest[match.end() :].lstrip(_SEPARATORS)
+
+
+def _bad_shapes(option: str, text: str) -> InputError:
+    return InputError(f"{option} {text!r}: write shapes as name:1x3x224x224, with commas between inputs")
 
 
 def parse_shapes(texts: Sequence[str], inputs: Collection[str], option: str) -> Shapes:
-    """trtexec's `a:1x3,'in:0':scalar` and Polygraphy's `a:[1,3] b:[2]`. A lone input needs no name."""
+    """Read trtexec's `a:1x3,'in:0':scalar` or Polygraphy's `a:[1,3] b:[2]`. A lone input needs no name."""
     shapes: Shapes = {}
+    only_input = next(iter(inputs)) if len(inputs) == 1 else None
     for text in texts:
         rest = text.strip()
         while rest:
-            known = _leading_name(rest, inputs)
-            match = _ENTRY.match(rest[len(known[1]) :] if known else rest)
-            if match is None or (known and match["name"]):
-                raise InputError(f"{option} {text!r}: write shapes as name:1x3x224x224, with commas between inputs")
-            name = known[0] if known else match["name"] or (next(iter(inputs)) if len(inputs) == 1 else None)
+            known, rest = _split_off_name(rest, inputs)
+            match = _ENTRY.match(rest)
+            if match is None or (known is not None and match["name"]):
+                raise _bad_shapes(option, text)
+            name = known if known is not None else match["name"] or only_input
             if name is None:
                 raise InputError(f"{option} {text!r}: say which input, as name:1x3x224x224; {choices('', inputs)}")
             if name not in inputs:
@@ -60,17 +90,17 @@ def parse_shapes(texts: Sequence[str], inputs: Collection[str], option: str) -> 
             sizes = _sizes(match["sizes"], f"{option} {text!r}")
             if shapes.setdefault(name, sizes) != sizes:
                 raise InputError(f"{option} gives the input {name!r} two shapes: keep one, or use --profile")
-            rest = rest[(len(known[1]) if known else 0) + match.end() :].lstrip(" \t\r\n,;")
+            rest = rest[match.end() :].lstrip(_SEPARATORS)
     return shapes
 
 
-def _leading_name(text: str, inputs: Collection[str]) -> tuple[str, str] | None:
-    """The longest input name that starts the text, and its spelling there: a name may hold colons and commas."""
+def _split_off_name(text: str, inputs: Collection[str]) -> tuple[str | None, str]:
+    """The longest input name that starts the text, if any, and the rest. A name may hold colons and commas."""
     for name in sorted(inputs, key=len, reverse=True):
         escaped = re.escape(name)
         if match := re.match(rf"""(?:'{escaped}'|"{escaped}"|{escaped})\s*[:=]""", text):
-            return name, match[0]
-    return None
+            return name, text[match.end() :]
+    return None, text
 
 
 def _sizes(text: str, place: str) -> list[int]:
@@ -81,7 +111,7 @@ def _sizes(text: str, place: str) -> list[int]:
 
 
 def parse_ranges(texts: Sequence[str], option: str) -> dict[str, Range]:
-    """`batch=1:8:32,height=640`. Two numbers are the ends, and the upper one is tuned for."""
+    """Read `batch=1:8:32,height=640`. Two numbers are the ends, and the upper one is tuned for."""
     ranges: dict[str, Range] = {}
     for text in texts:
         rest = text.strip()
@@ -94,6 +124,8 @@ def parse_ranges(texts: Sequence[str], option: str) -> dict[str, Range]:
             sizes = [int(size) for size in re.findall("[0-9]+", match[2])]
             if sizes != sorted(sizes) or sizes[-1] > LARGEST:
                 raise InputError(f"{option} {text!r}: the sizes must rise from min to max, up to {LARGEST}")
-            ranges[match[1]] = sizes[0], sizes[min(1, len(sizes) - 1)], sizes[-1]
+            ends = sizes[0], sizes[1] if len(sizes) == 3 else sizes[-1], sizes[-1]
+            if ranges.setdefault(match[1], ends) != ends:
+                raise InputError(f"{option} gives {match[1]!r} two ranges: keep one, or use one --profile for each")
             rest = rest[match.end() :].lstrip(" ,;")
     return ranges

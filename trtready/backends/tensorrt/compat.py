@@ -47,7 +47,7 @@ class Library:
         try:
             trt = importlib.import_module(MODULES[target])
         except (ImportError, OSError, RuntimeError) as error:
-            raise MachineError(f"{TITLES[target]} does not load ({error}): run `{INSTALL[target]}`") from None
+            raise MachineError(f"{TITLES[target]} does not load ({error})", f"run `{INSTALL[target]}`") from None
         self.trt: Any = trt
         self.target = target
         self.version = str(trt.__version__)
@@ -89,7 +89,7 @@ class Library:
             return self.trt.Builder(self.logger)
         except TypeError:
             reason = "; ".join(self.take_errors()) or "no GPU answers"
-            raise MachineError(f"{TITLES[self.target]} cannot start ({reason}): run `trtready doctor`") from None
+            raise MachineError(f"{TITLES[self.target]} cannot start ({reason})", "run `trtready doctor`") from None
 
     def new_network(self) -> Any:
         """A strongly typed network. Strong typing is optional in TensorRT 10, and always on elsewhere."""

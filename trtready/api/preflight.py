@@ -1,0 +1,37 @@
+"""Refuse the options that no model could make right, before any work is done."""
+
+from trtready.backends.machine import Target, check_options
+from trtready.errors import InputError, choices
+from trtready.options import Options
+from trtready.output.triton import check_triton
+from trtready.profiles.request import check_syntax
+
+
+def preflight(options: Options, target: Target | None) -> None:
+    """Raise InputError for a wrong value or a contradiction. `target` is None if another machine will build."""
+    if target:
+        check_options(target, options)
+    check_triton(target or ("rtx" if options.target == "rtx" else "tensorrt"), options)
+    if options.require_gpu and not options.build:
+        raise InputError("--require-gpu needs an engine to run: drop it, or drop --no-build")
+    check_syntax(options)
+    _check_tolerances(options)
+    if options.skip_rule:
+        _check_rule_names(options)
+
+
+def _check_tolerances(options: Options) -> None:
+    for option, texts in (("--rtol", options.rtol), ("--atol", options.atol)):
+        given: dict[str, float] = {}
+        for text in texts:
+            output, _, number = str(text).rpartition(":")
+            if given.setdefault(output, float(number)) != float(number):
+                raise InputError(f"{option} gives {repr(output) if output else 'all outputs'} two values: keep one")
+
+
+def _check_rule_names(options: Options) -> None:
+    from trtready.repairs.catalogue import all_rules
+
+    for name in options.skip_rule:
+        if name not in all_rules():
+            raise InputError(f"--skip-rule: no rule {name!r}: {choices(name, all_rules())}")
