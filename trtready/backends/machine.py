@@ -163,7 +163,7 @@ def choose_gpu(target: Target, options: Options, driver: NvidiaDriver) -> Machin
         if target == "tensorrt":
             raise MachineError(
                 "classic TensorRT needs an NVIDIA GPU to build, and none was found",
-                "pass --no-build and build on the server, or use --target rtx"
+                "pass --no-build and build on the server, or use --target rtx",
             )
         return _without_gpu(target, options, "no NVIDIA GPU was found")
     if options.device >= len(driver.gpus):
@@ -176,18 +176,18 @@ def choose_gpu(target: Target, options: Options, driver: NvidiaDriver) -> Machin
     if gpu.capability < OLDEST_CAPABILITY:
         raise MachineError(
             f"{TITLES[target]} needs compute capability {dotted(OLDEST_CAPABILITY)} or later, not this {gpu}",
-            "pass --no-build, or build for another card with --target rtx --compute-capability 8.9"
+            "pass --no-build, or build for another card with --target rtx --compute-capability 8.9",
         )
     if target == "rtx" and gpu.capability not in RTX_CAPABILITIES:
         raise MachineError(
             f"TensorRT for RTX does not support this {gpu}",
             f"run `{INSTALL['tensorrt']}` and use --target tensorrt, "
-            "or build for another card with --compute-capability"
+            "or build for another card with --compute-capability",
         )
     if driver.cuda < CUDA_MAJOR:
         raise MachineError(
             f"NVIDIA driver {driver.version} supports CUDA {driver.cuda}, and CUDA {CUDA_MAJOR} is needed",
-            "install driver 580 or later" + (f". {build_only}" if target == "rtx" else "")
+            "install driver 580 or later" + (f". {build_only}" if target == "rtx" else ""),
         )
     return Machine(target, gpu)
 
