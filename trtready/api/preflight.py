@@ -1,7 +1,7 @@
 """Refuse the options that no model could make right, before any work is done."""
 
 from trtready.backends.machine import Target, check_options
-from trtready.errors import InputError, choices
+from trtready.errors import InputError
 from trtready.options import Options
 from trtready.output.triton import check_triton
 from trtready.profiles.request import check_syntax
@@ -17,7 +17,9 @@ def preflight(options: Options, target: Target | None) -> None:
     check_syntax(options)
     _check_tolerances(options)
     if options.skip_rule:
-        _check_rule_names(options)
+        from trtready.pipeline.graph_stage import make_target
+
+        make_target(target or "tensorrt", options)  # It refuses a name that is no rule's.
 
 
 def _check_tolerances(options: Options) -> None:
@@ -27,11 +29,3 @@ def _check_tolerances(options: Options) -> None:
             output, _, number = str(text).rpartition(":")
             if given.setdefault(output, float(number)) != float(number):
                 raise InputError(f"{option} gives {repr(output) if output else 'all outputs'} two values: keep one")
-
-
-def _check_rule_names(options: Options) -> None:
-    from trtready.repairs.catalogue import all_rules
-
-    for name in options.skip_rule:
-        if name not in all_rules():
-            raise InputError(f"--skip-rule: no rule {name!r}: {choices(name, all_rules())}")

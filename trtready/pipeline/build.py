@@ -5,6 +5,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, Self
 
+from trtready.backends.child import ChildCancelled
 from trtready.backends.tensorrt.builder import Built, Parsed, Port, Progress
 from trtready.backends.tensorrt.compat import RENAMED
 from trtready.backends.tensorrt.readback.network import Network
@@ -119,7 +120,7 @@ class Build:
             return None
         try:
             return self._parse.result()
-        except TrtreadyError:  # `finish` reports it.
+        except (TrtreadyError, ChildCancelled):  # `finish` reports the first, and the second is no failure.
             return None
 
     def _run_parser(self) -> _Parse:
