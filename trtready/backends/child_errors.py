@@ -21,9 +21,11 @@ EXIT_NO_MEMORY = 71
 
 _LIBRARIES = re.compile(r"(onnxruntime|onnx|tensorrt\w*|polygraphy|cuda|pynvml|importlib)\b")
 _NO_MEMORY = re.compile(
-    r"bad_alloc|bad allocation|out[ _]?of[ _]?memory|failed to allocate memory|cannot allocate memory|_ALLOC_FAILED",
+    r"bad_alloc|bad allocation|out[ _]?of[ _]?memory|failed to allocate memory|cannot allocate memory|_ALLOC_FAILED"
+    r"|failed to map (file to memory|segment)",
     re.IGNORECASE,
 )
+_NO_THREADS = re.compile(r"Resource temporarily unavailable|can't start new thread")
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP")
 
 
@@ -57,14 +59,17 @@ def native_call() -> Iterator[None]:
 
 
 def raise_if_machine_fault(message: str) -> None:
-    """Raise if a library's message says that memory or disk space ran out."""
-    if fault := _machine_fault(message):
+    """Raise if a library's message says that memory, threads or disk space ran out."""
+    if fault := machine_fault_in(message):
         raise fault
 
 
-def _machine_fault(message: str) -> MachineError | None:
+def machine_fault_in(message: str) -> MachineError | None:
+    """The error for a message from a library or from Python that says that the machine ran short, if it does."""
     if found := _NO_MEMORY.search(message):
         return _out_of_memory(found[0])
+    if found := _NO_THREADS.search(message):
+        return MachineError(f"this machine allows no more threads ({found[0]}): raise its limit on memory or processes")
     if "No space left on device" in message:
         return MachineError("the disk is full: free some space, also in the temporary folder")
     return None
@@ -108,8 +113,8 @@ def _classify(error: Exception) -> Exception | None:
     if isinstance(error, OSError) and error.errno in NO_ROOM:
         return MachineError(f"cannot write {error.filename or 'a file'} ({error.strerror}): free some space")
     if _from_library(error):
-        return _machine_fault(str(error)) or ChildError(str(error) or type(error).__name__)
-    return None
+        return machine_fault_in(str(error)) or ChildError(str(error) or type(error).__name__)
+    return machine_fault_in(str(error)) if isinstance(error, RuntimeError) else None
 
 
 def _from_library(error: Exception) -> bool:
@@ -135,9 +140,9 @@ def cause_of_death(status: int, output: str, where: str) -> Exception:
     if status == EXIT_NO_MEMORY:
         return _out_of_memory("MemoryError")
     if status >= 0:
-        return _machine_fault(last_words) or ChildDied(f"crashed (exit {status})")
+        return machine_fault_in(last_words) or ChildDied(f"crashed (exit {status})")
     title = signal.strsignal(-status)
     if -status in (getattr(signal, name, None) for name in _CRASHES):
-        return _machine_fault(last_words) or ChildDied(f"crashed ({title})")
+        return machine_fault_in(last_words) or ChildDied(f"crashed ({title})")
     hint = "if memory ran out, narrow the profile or use a larger machine"
     return MachineError(f"a child process was stopped from outside ({title}): {hint}")

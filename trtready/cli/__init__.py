@@ -141,6 +141,10 @@ def _explain(error: BaseException) -> tuple[str, int]:
         return "this machine ran out of memory: narrow the profile, or use a larger machine", 3
     if isinstance(error, OSError) and error.errno in NO_ROOM:
         return f"cannot write {error.filename or 'the output'} ({error.strerror}): free some space", 3
+    if isinstance(error, RuntimeError):
+        from trtready.backends.child_errors import machine_fault_in
+
+        error = machine_fault_in(str(error)) or error
     failure = error if isinstance(error, TrtreadyError) else internal_fault("the command", error)
     return str(failure), failure.exit_status
 

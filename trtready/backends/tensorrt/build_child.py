@@ -74,9 +74,9 @@ def parse(model: Path) -> Parsed:
     with native_call():
         parsed = parser.parse_from_file(os.fsencode(model))
     if not parsed:
-        faults = _parser_faults(parser, library.take_errors())
-        raise_if_machine_fault(faults[0].message)
-        return Parsed(faults)
+        logged = library.take_errors()
+        raise_if_machine_fault("\n".join(logged))
+        return Parsed(_parser_faults(parser, logged))
     _State.model, _State.network, _State.parser = model, network, parser
     return Parsed([], list(map(_port, _inputs(network))), list(map(_port, _outputs(network))), network.num_layers)
 
