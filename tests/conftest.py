@@ -12,6 +12,9 @@ from trtready.api.prepare import run_prepare
 from trtready.cli import run
 from trtready.options import Options
 from trtready.pipeline.workers import Workers
+from trtready.repairs.catalogue import all_rules
+from trtready.rewrite.rule import Phase, Rule
+from trtready.target import Target, limits
 
 
 class _FaultHandler(logging.Handler):
@@ -54,6 +57,25 @@ def prepare(workers, tmp_path):
         return run_prepare(path, Options(**defaults | options), workers=workers)
 
     return call
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Adds the rule "planted", which replaces nodes of these operators by what the function returns."""
+
+    def add(ops, function, kind="exact", phase=Phase.PATTERN):
+        planted = Rule("planted", kind, "Wrong.", "test", phase, tuple(ops.split()), on_node=function)
+        rules = all_rules() | {"planted": planted}
+        monkeypatch.setattr("trtready.pipeline.graph_stage.all_rules", lambda: rules)
+
+    return add
+
+
+@pytest.fixture
+def without_silent_limits(monkeypatch):
+    """The tables do not know what the parser misreads, so only a check can find it."""
+    silent = {limit.name for limit in limits().values() if limit.silent} - {"misread_by_parser"}
+    monkeypatch.setattr("trtready.pipeline.graph_stage.Target", lambda name, _: Target(name, silent))
 
 
 @dataclass

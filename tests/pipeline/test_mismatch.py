@@ -2,25 +2,11 @@
 
 import numpy as np
 import onnx
-import pytest
 
-from tests.support import model, normal, run
+from tests.support import model, run
 from trtready.repairs.catalogue import all_rules
-from trtready.rewrite.rule import Phase, Rule
-from trtready.target import Target
 
 TRILU = "(float[3,3] x) => (float[3,3] y) { e = Exp(x) \n [triangle] t = Trilu(e) \n y = Neg(t) }"
-
-
-@pytest.fixture
-def plant(monkeypatch):
-    def add(ops, function):
-        planted = Rule("planted", "exact", "Wrong.", "test", Phase.PATTERN, tuple(ops.split()), on_node=function)
-        rules = all_rules() | {"planted": planted}
-        for module in ("pipeline.graph_stage",):
-            monkeypatch.setattr(f"trtready.{module}.all_rules", lambda: rules)
-
-    return add
 
 
 def rules_for(op):
@@ -78,14 +64,6 @@ def test_the_parse_check_sees_a_misread_node(prepare, tmp_path):
     assert not (tmp_path / "out/repro").exists()
 
 
-def test_a_misread_node_is_lowered_by_another_route(prepare, monkeypatch):
-    silent = {limit.name for rule in all_rules().values() for limit in rule.limits if limit.silent}
-    monkeypatch.setattr("trtready.pipeline.graph_stage.Target", lambda name, _: Target(name, silent))
-    report = prepare(model('(float[1,2,4,4] x) => (float[] y) { y = SpaceToDepth<blocksize=2, mode="CRD">(x) }', 28))
-    assert (report.status, report.stage("parse_check").status) == ("ready", "passed")
-    assert any("misread" in note for note in report.notes)
-
-
 def test_a_comparison_that_shows_nothing_is_not_passed(prepare):
     report = prepare(model("(float[n,4] x) => (float[n,4] y) { a = Abs(x) \n b = Neg(a) \n y = Relu(b) }"))
     assert (report.status, report.stage("repair_check").status) == ("ready", "skipped")
@@ -115,30 +93,6 @@ def test_random_draws_are_shared(prepare, plant):
     assert [report.stage(name).status for name in ("repair_check", "parse_check")] == ["passed", "passed"]
     plant("Softsign", lambda node, op: op.Tanh(node[0]))
     assert prepare(proto).status == "mismatch"
-
-
-CHAOTIC = """(float[4,16] x) => (float[4,16] y) { h = MatMul(x, w) \n s = Softsign(h) \n big = Mul(s, gain) \n p = Sin(big)
-    [after] y = Softplus(p) }"""
-
-
-def softsign_with_other_rounding(node, op):
-    return op.Div(op.Mul(node[0], 3), op.Add(op.Abs(op.Mul(node[0], 3)), 3))
-
-
-def test_a_model_that_amplifies_rounding_is_checked_on_both_sides_of_that_point(prepare, plant):
-    proto = model(CHAOTIC, w=normal(16, 16) / 4, gain=np.float32(3e7))
-    plant("Softsign", softsign_with_other_rounding)
-    report = prepare(proto, build=False)
-    assert report.status == "prepared" and any("disagrees with itself" in note for note in report.notes)
-
-
-def test_instability_does_not_hide_a_fault_behind_it(prepare, plant):
-    def both(node, op):
-        return softsign_with_other_rounding(node, op) if node.op == "Softsign" else op.Relu(node[0])
-
-    plant("Softsign Softplus", both)
-    report = prepare(model(CHAOTIC, w=normal(16, 16) / 4, gain=np.float32(3e7)), build=False)
-    assert (report.status, report.divergence.node) == ("mismatch", "after")
 
 
 def test_a_batch_that_cannot_be_freed_is_blocked(prepare):

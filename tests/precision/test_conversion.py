@@ -8,8 +8,7 @@ import pytest
 from tests import support
 from tests.support import normal
 from trtready.api.prepare import run_prepare
-from trtready.checks.compare import compare, cosine
-from trtready.checks.tolerance import Tolerance
+from trtready.checks.compare import cosine
 from trtready.checks.variants import in_float32
 from trtready.graph import dtypes
 from trtready.graph.dtypes import HALVES
@@ -228,11 +227,43 @@ def test_the_search_holds_a_passing_set_whenever_it_stops():
     assert passes(fewest(range(32), range(32, 64), lambda _: 1, passes, 3))
 
 
+def test_the_conversion_is_checked_on_inputs_that_it_has_not_seen(prepare):
+    report = prepare(dense("t = Tanh(h)"), build=False)
+    measured = {comparison.inputs for comparison in report.comparisons if comparison.stage == "repair_check"}
+    assert {comparison.inputs for comparison in report.comparisons if comparison.stage == "precision"} > measured
+
+
 @pytest.mark.parametrize(
-    ("count", "by", "passes"), [(5, 0.2, True), (5, 2, False), (200, 0.1, False), (1, np.nan, False)]
+    ("ending", "constants"),
+    [
+        ("hit = Greater(s, limit) y = Cast<to=1>(hit)", {"limit": np.float32(0.3)}),
+        ("best = ArgMax<axis=1>(s) y = Cast<to=1>(best)", {}),
+        ("top, at = TopK<axis=0>(s, k) y = GatherElements(h, at)", {"k": np.array([300])}),
+    ],
 )
-def test_a_few_stray_elements_pass_but_no_wild_or_many(count, by, passes):
-    want = normal(10000)
-    got = want + np.where(np.arange(10000) < count, by, 0)
-    assert compare("y", got, want, Tolerance("float16", as_a_whole=True)).passed is passes
-    assert not compare("y", got, want, Tolerance("float16", atol={"": 0.01}, as_a_whole=True)).passed
+def test_a_decision_at_the_end_does_not_cost_the_half_precision(prepare, ending, constants):
+    text = f"(float[4000, 32] x) => (float[] y) {{ h = MatMul(x, w) t = Tanh(h) s = MatMul(t, v) {ending} }}"
+    report = prepare(support.model(text, **W, **constants), build=False)
+    assert (report.status, report.precision.half_share) == ("prepared", 1)
+    assert any("near tie" in error.note for comparison in report.comparisons for error in comparison.outputs)
+
+
+def test_a_decision_does_not_hide_scores_that_half_precision_ruins(prepare):
+    text = """(float[400, 32] x, float[1] z) => (bool[400, 32] y) {
+        h = MatMul(x, w) [up] a = Add(h, k) [down] b = Sub(a, z) s = MatMul(b, v) y = Greater(s, zero) }"""
+    proto = support.model(text, **W, k=np.float32(2000), zero=np.float32(0))
+    report = prepare(proto, {"x": normal(400, 32), "z": np.float32([2000])}, build=False)
+    assert (report.status, list(kept(report))) == ("prepared", ["up", "down"])
+
+
+def test_boxes_do_not_hide_the_scores_beside_them(prepare):
+    text = """(float[300, 32] x) => (float[300, 5] y) {
+        raw = MatMul(x, for_boxes) unit = Sigmoid(raw) boxes = Mul(unit, side)
+        [lifted] h = Gemm(x, w, offset) logit = Gemm(h, for_score, back) score = Sigmoid(logit)
+        y = Concat<axis=1>(boxes, score) }"""
+    offset, for_score = np.full(32, 600, np.float32), normal(32, 1)
+    weights = {"for_boxes": normal(32, 4), "for_score": for_score, "offset": offset, "back": -(offset @ for_score)}
+    proto, feed = support.model(text, **W, **weights, side=np.float32(640)), {"x": normal(300, 32)}
+    assert prepare(proto, feed, build=False).status == "prepared"
+    scores = really(onnx.load(prepare.path), feed)[:, -1]
+    np.testing.assert_allclose(scores, support.run(proto, feed)[0][:, -1], atol=0.02)

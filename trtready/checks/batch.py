@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trtready.checks.evidence import Evidence
-from trtready.checks.excuses import Excuse
+from trtready.checks.excuses import FROM_OUTSIDE
 from trtready.checks.inputs import Arrays
 from trtready.checks.references import references
 from trtready.checks.run import Check, Policy, run_check
@@ -39,7 +39,7 @@ def check_batch(setup: CheckSetup, so_far: Outcome[Any]) -> Outcome[Any]:
     if batch is None or all(low[batch] == high[batch] == (exported or 1) for low, _, high in prepared.plan.points):
         return so_far
     row_by_row = (_row_by_row(original, prepared, batch) for original in references(setup, without=[_RULE]))
-    policy = Policy(setup.tolerance, frozenset({Excuse.NOISE}), on_crash="mismatch", locates=False)
+    policy = Policy(setup.tolerance, FROM_OUTSIDE, on_crash="mismatch", probes=0)
     check = Check("repair_check", setup.runnable, row_by_row, lambda: setup.runnable, policy)
     rows = run_check(setup, check, lambda evidence: _feeds(setup, batch, exported, evidence))
     both = replace(so_far, comparisons=[*so_far.comparisons, *rows.comparisons], gaps=[*so_far.gaps, *rows.gaps])

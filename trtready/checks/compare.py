@@ -1,26 +1,26 @@
-"""Compare outputs. Integers and booleans are exact; the tolerance for floats follows the type and the scale."""
+"""Compare outputs. Integers and booleans are exact; a float's tolerance follows the arithmetic and its own scale."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from trtready.checks.tolerance import DEFAULTS, Tolerance
+from trtready.checks import tolerance as limits
+from trtready.checks.bounds import as_real, bounds_of, most_gap, ordinary, parts, slice_sums
+from trtready.checks.tolerance import Tolerance
 from trtready.graph import dtypes
 from trtready.graph.dtypes import Array
 from trtready.report.findings import OutputError
 
-_SENTINEL = 1e4
-_FLOOR = 1e-3
-"""An output that is all zeros has no scale of its own, and gets this one."""
+_ROWS_AT_ONCE = 1 << 22
+"""Logits are turned into distributions in pieces of about this many elements."""
 
 
 def is_float(array: Array) -> bool:
     return array.dtype.kind in "fV" or dtypes.from_numpy(array.dtype) in dtypes.FLOATS
 
 
-def agree(got: Mapping[str, Array], want: Mapping[str, Array], tolerance: Tolerance) -> bool:
-    return all(error.passed for error in compare_all(got, want, tolerance))
+def all_passed(errors: list[OutputError]) -> bool:
+    return all(error.passed for error in errors)
 
 
 def compare_all(got: Mapping[str, Array], want: Mapping[str, Array], tolerance: Tolerance) -> list[OutputError]:
@@ -28,16 +28,25 @@ def compare_all(got: Mapping[str, Array], want: Mapping[str, Array], tolerance: 
     return missing + [compare(name, got[name], array, tolerance) for name, array in want.items() if name in got]
 
 
-def compare(name: str, got: Array, want: Array, tolerance: Tolerance) -> OutputError:
+def compare(name: str, got: Array, want: Array, tolerance: Tolerance, slack: Array | None = None) -> OutputError:
+    """`slack` is an error that each element may have whatever its bound, because the model amplifies rounding."""
     if got.shape != want.shape:
         return OutputError(name, False, outside=1.0, note=f"its shape is {list(got.shape)}, not {list(want.shape)}")
     if not want.size:
         return OutputError(name, True, vacuous="empty")
     with np.errstate(all="ignore"):
-        error = _floats(name, got, want, tolerance) if is_float(want) else _exact(name, got, want)
-    if not error.vacuous and want.size > 1 and np.all(want == want.flat[0]):
-        error.vacuous = "constant"
+        error = _floats(name, got, want, tolerance, slack) if is_float(want) else _exact(name, got, want)
+    error.vacuous = shows_nothing(want)
     return error
+
+
+def shows_nothing(array: Array) -> str:
+    """Return why agreement on this array would prove nothing, or "" if it would."""
+    if not array.size:
+        return "empty"
+    if is_float(array) and not np.isfinite(as_real(array)).any():
+        return "NaN or infinite"
+    return "constant" if array.size > 1 and np.all(array == array.flat[0]) else ""
 
 
 def _exact(name: str, got: Array, want: Array) -> OutputError:
@@ -45,57 +54,94 @@ def _exact(name: str, got: Array, want: Array) -> OutputError:
     wrong = np.asarray((got.astype(want.dtype) if want.dtype == np.uint64 else got) != want)
     error = OutputError(name, not wrong.any(), outside=float(wrong.mean()))
     if not error.passed:
-        gap = (
-            wrong
-            if want.dtype.kind in "OSU"
-            else np.where(wrong, np.abs(got.astype("d") - want.astype("d")).clip(1), 0)
-        )
+        is_text = want.dtype.kind in "OSU"
+        gap = wrong if is_text else np.where(wrong, np.abs(got.astype("d") - want.astype("d")).clip(1), 0)
         error.max_abs, error.worst = float(gap.max()), _place(gap)
     return error
 
 
-def _floats(name: str, got: Array, want: Array, tolerance: Tolerance) -> OutputError:
-    work: type[np.floating[Any]] = np.float64 if want.dtype == np.float64 or want.size < 1 << 16 else np.float32
-    a, b = got.astype(work, copy=False).reshape(-1), want.astype(work, copy=False).reshape(-1)
-    finite, size = np.isfinite(b), np.abs(b)
-    ordinary = _ordinary(b, finite)
-    rtol, atol = tolerance.at(name, float(size.mean(where=ordinary, dtype="d") if ordinary.any() else 0) or _FLOOR)
-    gap = np.abs(a - b)
-    if not np.isfinite(gap).all():
-        gap = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(gap), np.inf, gap))
-        size = np.where(finite, size, 0)
-    excess = gap - (atol + rtol * size)
-    outside = excess > 0
-    error = OutputError(name, not outside.any(), float(gap.max()), outside=float(outside.mean()), rtol=rtol, atol=atol)
-    error.nans, error.infs = int(np.isnan(a).sum()), int(np.isinf(a).sum())
-    error.vacuous = "" if finite.any() else "NaN or infinite on both sides"
-    if error.max_abs:
-        error.max_rel = float((gap / np.maximum(size, atol or np.finfo(work).tiny)).max())
-        error.worst = _place((gap if error.passed else excess).reshape(want.shape))
-    error.cosine = 1.0 if not error.max_abs else cosine(a[ordinary], b[ordinary])
-    if not error.passed and tolerance.as_a_whole and not tolerance.is_given(name):
-        overall = relative_error(a, b)
-        if _is_close_as_a_whole(overall, gap, size, ordinary, error, tolerance):
-            error.passed, error.note = True, f"close as a whole: the relative RMS error is {overall:.1e}"
+def gaps_between(got: Array, want: Array) -> Array:
+    """Return each element's absolute error. It is infinite where NaN or infinity is not on both sides."""
+    with np.errstate(all="ignore"):
+        gap: Array = np.abs(got - want)
+    if np.isfinite(gap).all():
+        return gap
+    same = (got == want) | (np.isnan(got) & np.isnan(want))
+    return np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
+
+
+def _floats(name: str, got: Array, want: Array, tolerance: Tolerance, slack: Array | None) -> OutputError:
+    shape, want = want.shape, as_real(want)
+    got = as_real(got).astype(want.dtype, copy=False)
+    gap = gaps_between(got, want)
+    bounds, rtol, atol = bounds_of(name, want, tolerance)
+    error = OutputError(name, True, float(gap.max()), cosine=1.0, rtol=rtol, atol=atol)
+    error.nans, error.infs = int(np.isnan(got).sum()), int(np.isinf(got).sum())
+    if not error.max_abs:
+        return error
+    if slack is not None:
+        bounds = np.maximum(bounds, slack)
+    ratios = np.divide(gap, bounds, where=gap > 0, out=np.zeros_like(gap))
+    kept = ordinary(want)
+    error.outside = float((ratios > 1).mean())
+    error.worst = _place(ratios.reshape(shape))
+    error.max_rel = float((gap / np.maximum(np.where(kept, np.abs(want), 0), atol or np.finfo("f").tiny)).max())
+    error.cosine = cosine(got[kept], want[kept])
+    error.passed = not error.outside
+    if tolerance.is_given(name):
+        return error
+    if tolerance.arithmetic != "float32" or slack is not None:
+        error.passed, error.note = _judge_as_a_whole(name, ratios, error.outside, tolerance)
+    if error.passed and slack is None and (fault := _judge_by_meaning(name, got, want, bounds, tolerance)):
+        error.passed, error.note = False, fault
     return error
 
 
-def _is_close_as_a_whole(
-    overall: float, gap: Array, size: Array, ordinary: Array, error: OutputError, tolerance: Tolerance
-) -> bool:
-    """The RMS error is small, at most 1% of the elements are far off, and none is off by a quarter of the largest."""
-    far = gap > 3 * (error.atol + error.rtol * size)
-    wild = far & (gap > size.max(where=ordinary, initial=0) / 4)
-    return bool(
-        overall <= tolerance.margin * DEFAULTS[tolerance.arithmetic][1] and far.mean() <= 0.01 and not wild.any()
-    )
+def _judge_as_a_whole(name: str, ratios: Array, outside: float, tolerance: Tolerance) -> tuple[bool, str]:
+    """Allow a long tail, but no error that is large over the output, a part or a slice. `ratios` count in bounds."""
+    if not ratios.max() <= limits.TAIL_RATIO or outside > limits.TAIL_SHARE:
+        return False, ""
+    squares = np.square(ratios)
+    if squares.size >= limits.FEW and squares.mean() > limits.WHOLE_RMS**2:
+        return False, "slightly, but all over"
+    for index in parts(squares.shape, tolerance.meaning(name).cuts):
+        part = squares[index]
+        means = [sums / (part.size // sums.size) for sums in slice_sums(part)]
+        if max([part.mean(), *(slices.max() for slices in means)]) > limits.SLICE_RMS**2:
+            return False, "throughout one row, channel or part"
+    return True, "a few elements lie outside, as in any long tail" if outside else ""
 
 
-def _ordinary(values: Array, finite: Array) -> Array:
-    """Leave out a fill value such as a mask's -3.4e38, which would hide every real error."""
-    lowest = values.min(where=finite, initial=0)
-    rest = finite & (values != lowest)
-    return rest if lowest <= -_SENTINEL and np.abs(values).max(where=rest, initial=0) < -lowest / 10 else finite
+def _judge_by_meaning(name: str, got: Array, want: Array, bounds: Array, tolerance: Tolerance) -> str:
+    """Return what is wrong with probabilities or logits that are close enough as mere numbers, or ""."""
+    for index, most in most_gap(name, want, tolerance):
+        if (moved := float(np.abs(got[index] - want[index]).max())) > most:
+            return f"a probability moves by {moved:.2g}"
+    axis = tolerance.meaning(name).classes
+    if axis is None or axis >= want.ndim:
+        return ""
+    ours, theirs, allowed = (np.moveaxis(a, axis, -1).reshape(-1, want.shape[axis]) for a in (got, want, bounds))
+    rows, chosen, best = np.arange(len(theirs)), ours.argmax(-1), theirs.argmax(-1)
+    if (theirs[rows, best] - theirs[rows, chosen] > allowed[rows, best] + allowed[rows, chosen]).any():
+        return "the top choice changes, and it was no near tie"
+    step = max(_ROWS_AT_ONCE // theirs.shape[-1], 1)
+    worst = max(_divergence(ours[at : at + step], theirs[at : at + step]) for at in range(0, len(theirs), step))
+    if worst > tolerance.margin**2 * tolerance.bar.most_divergence:
+        return f"a row's distribution has a KL divergence of {worst:.2g}"
+    return ""
+
+
+def _divergence(got: Array, want: Array) -> float:
+    """Return the largest KL divergence among rows of logits."""
+    ours, theirs = _log_softmax(got), _log_softmax(want)
+    terms = np.exp(theirs) * (theirs - ours)
+    return float(terms.sum(-1, where=np.isfinite(terms)).max())
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    result: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return result
 
 
 def cosine(got: Array, want: Array) -> float | None:
@@ -106,14 +152,14 @@ def cosine(got: Array, want: Array) -> float | None:
 
 
 def relative_error(got: Array, want: Array) -> float:
-    """The root mean square of the difference, over that of the reference. Infinite where shapes or NaNs differ."""
+    """Return the RMS of the difference over that of the reference. It is infinite where shapes or NaNs differ."""
     if got.shape != want.shape:
         return np.inf
     a, b = got.astype("d").reshape(-1), want.astype("d").reshape(-1)
     finite = np.isfinite(b)
     if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
         return np.inf
-    kept = _ordinary(b, finite)
+    kept = ordinary(b)
     with np.errstate(all="ignore"):
         gap = float(np.linalg.norm(a[kept] - b[kept]))
         result = gap / float(np.linalg.norm(b[kept]) or np.finfo("d").tiny)

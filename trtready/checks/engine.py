@@ -7,17 +7,20 @@ from functools import partial
 from typing import Any
 
 from trtready.checks import variants
-from trtready.checks.excuses import ROUNDING, Excuse
+from trtready.checks.evidence import Evidence
+from trtready.checks.excuses import FROM_OUTSIDE
 from trtready.checks.feeds import feeds_to_try
 from trtready.checks.inputs import Arrays
 from trtready.checks.references import references
 from trtready.checks.run import Check, Findings, Policy, run_check
 from trtready.checks.runnable import Opener, Runnable, Runner
-from trtready.checks.setup import CheckSetup
+from trtready.checks.setup import CheckSetup, Trial
 from trtready.checks.tolerance import coarsest
 from trtready.outcome import Outcome
 
 _MOST_NAMED = 5
+_MOST_BUILDS = 6
+"""Engines for parts of the model only explain a mismatch, and each takes a build."""
 
 
 @dataclass(frozen=True)
@@ -32,23 +35,33 @@ def check_engine(setup: CheckSetup, engines: Engines) -> Outcome[Any]:
     """The reference runs without TF32, and the tolerance allows for the engine's."""
     model = setup.prepared.model
     arithmetic = coarsest(setup.tolerance.arithmetic, "tf32" if setup.options.tf32 else "float32")
-    tolerance = replace(setup.tolerance, arithmetic=arithmetic, as_a_whole=arithmetic != "float32")
+    tolerance = replace(setup.tolerance, arithmetic=arithmetic)
     random = variants.random_tensors(model)
     varying: set[str] = set()
-    excuses = frozenset({Excuse.TIES}) | (frozenset() if variants.draw_keys(model) else ROUNDING)
     check = Check(
         "engine_check",
         Runnable("the engine", model, engines.for_part, engines.delivered),
         (_repeatable(reference, random, varying) if random else reference for reference in _references(setup)),
         lambda: setup.runnable,
-        Policy(tolerance, excuses, on_crash="mismatch", only_in_profile=True),
+        Policy(tolerance, FROM_OUTSIDE, on_crash="mismatch", probes=_MOST_BUILDS, is_engine=True),
     )
-    outcome = run_check(setup, check, partial(feeds_to_try, setup, setup.sampler.ends()))
+    outcome = run_check(setup, check, partial(_feeds, setup))
     assert outcome.product
     if outcome.result == "skipped" and setup.options.require_gpu:
         return Outcome("fault", f"--require-gpu was given, but the engine was not compared: {outcome.reason}")
     gaps = [f"the engine's {name!r} depends on random draws, and was not compared" for name in sorted(varying)]
+    if outcome.passed and (uncompared := outcome.product.uncompared):
+        gaps.append(f"the engine ran on {uncompared[-1].label}, but no reference did")
     return replace(outcome, gaps=[*outcome.gaps, *gaps], notes=[*outcome.notes, *_provider_notes(outcome.product)])
+
+
+def _feeds(setup: CheckSetup, evidence: Evidence) -> Iterator[Trial]:
+    """Yield the inputs for each profile's min, opt and max. The engine runs at all of them, whatever else does."""
+    ends, seen = setup.sampler.ends(), []
+    for trial in feeds_to_try(setup, ends, evidence):
+        seen.append(trial.feed.shapes)
+        yield trial
+    yield from (Trial(setup.sampler.feed(*end)) for end in ends if setup.sampler.plan.sizing.shapes(end[1]) not in seen)
 
 
 def _references(setup: CheckSetup) -> Iterator[Runnable]:

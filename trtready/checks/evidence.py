@@ -37,7 +37,7 @@ class Evidence:
 
     def add(self, feed: Feed, reference: str, assessment: Assessment, want: Arrays) -> None:
         self.comparisons.append(Comparison(self.stage, feed.label, reference, assessment.errors))
-        self.notes += filter(None, [assessment.note])
+        self.notes += assessment.notes
         self.gaps += [gap for gap in assessment.gaps if gap not in self.gaps]
         for error in assessment.errors:
             if not error.vacuous or self._has_moved(error, want):

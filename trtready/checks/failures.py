@@ -14,7 +14,7 @@ from trtready.checks.locate import FirstDifference
 from trtready.checks.runnable import Runnable
 from trtready.checks.setup import CheckSetup
 from trtready.graph import Node, dtypes
-from trtready.graph.walk import reads, upstream
+from trtready.graph.walk import reads, upstream, with_inner
 from trtready.outcome import Outcome, Repro
 from trtready.report.findings import Blocker, Divergence
 from trtready.rewrite.findings import blocker_at
@@ -47,7 +47,7 @@ def _rules_behind(prepared: Prepared, node: Node, first: FirstDifference | None)
     """Return the repairs that touched the nodes between the last tensors that agree and the first that does not."""
     inside = {node} | (upstream(reads(node), first.frontier) if first else set())
     members = [member for member in prepared.model.graph.nodes if member in inside]
-    members += [inner for member in members for graph in member.subgraphs for inner in graph.walk()]
+    members = [inner for member in members for inner in with_inner(member)]
     names = {member.origin[0] for member in members}
     touched = [rule for member in reversed(members) for rule in member.rules]
     return list(dict.fromkeys([*touched, *(use.rule for use in prepared.uses if use.place in names)]))
@@ -88,9 +88,9 @@ def timeout(feed: Feed, error: RunError) -> Outcome[Any]:
     return Outcome("blocked", reason, blockers=[Blocker("", "", f"Nothing was compared: {reason}.", hint)])
 
 
-def is_bad_guess(feed: Feed, reference: Runnable, error: RunError) -> bool:
-    """Whether made-up inputs hold an index or a divisor that only NumPy lets pass."""
-    return not feed.real and reference.provider == "reference" and bool(_BAD_VALUE.search(str(error)))
+def is_bad_value(error: RunError) -> bool:
+    """Whether ONNX Runtime refused an index or a divisor, which NumPy and so onnx.reference may let pass."""
+    return bool(_BAD_VALUE.search(str(error)))
 
 
 def passes_size_limit(setup: CheckSetup, got: Arrays, want: Arrays) -> bool:

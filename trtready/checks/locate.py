@@ -1,4 +1,4 @@
-"""Find the first tensor at which two models part.
+"""Find the first tensor at which two models differ. That explains a mismatch, and never decides one.
 
 Each round makes outputs of a few tensors only, spread over what is still in doubt, and runs only what makes them.
 """
@@ -18,56 +18,56 @@ _PROBE_BYTES = 1 << 28
 
 @dataclass
 class FirstDifference:
-    """`tensor` differs, and the nearest tensors before it that both models have, the `frontier`, agree.
-
-    `want` and `got` hold the reference's and the subject's values of all of these.
-    """
-
     tensor: str
     frontier: list[str]
+    """The nearest tensors before it that both models have, and that were not seen to differ."""
     want: Arrays
-    got: Arrays
+    """The reference's values of the tensor and of the frontier."""
 
 
 @dataclass
 class Search:
-    """`size` gives a tensor's bytes, or None for one that cannot be fetched."""
-
     subject: Runnable
     reference: Runnable
     tolerance: Tolerance
     size: Callable[[str], int | None]
+    """Returns a tensor's bytes, or None for one that cannot be fetched."""
+    rounds: int
+    """The most runs of the subject. For an engine, each is a build."""
 
-    def first_difference(self, start: str, feed: Arrays, pins: Arrays) -> FirstDifference:
-        """`start` is a tensor that is known to differ."""
+    def first_difference(self, start: str, feed: Arrays, overrides: Arrays) -> FirstDifference | None:
+        """Search back from a tensor that differs. Return None if it does not differ once the subject is cut."""
         ours, theirs = self.subject.tensors, self.reference.tensors
+        if start not in theirs:
+            return None
         shared = {n: size for n in ours if n in theirs and ours[n].node and (size := self.size(n)) is not None}
-        agreed, bad = set(pins), start
-        while True:
+        agreed, bad, confirmed = set(overrides), start, False
+        for _ in range(self.rounds):
+            nearest = [name for name in self._frontier(bad, {*shared, *overrides}) if name in shared]
+            nearest = [name for name in nearest if name not in agreed]
+            if confirmed and not nearest:
+                break
             before = upstream([ours[bad]], agreed) - {ours[bad].node}
             doubtful = [name for name in shared if ours[name].node in before and name not in agreed]
-            nearest = [name for name in self._frontier(bad, {*shared, *pins}) if name in shared and name not in agreed]
-            if not nearest:
-                break
             spread = doubtful[:: -(-len(doubtful) // _PROBES)] if doubtful else []
-            chosen = {nearest[0], *_within_budget([*nearest[:_PROBES], *spread], shared)}
-            probes = [name for name in shared if name in chosen]
-            want, got = self.reference.probe(probes, feed), self.subject.probe(probes, feed, pins)
+            chosen = {*nearest[:1], *_within_budget([*nearest[:_PROBES], *spread], shared)}
+            probes = [*(name for name in shared if name in chosen), *([] if confirmed else [bad])]
+            want, got = self.reference.probe(probes, feed), self.subject.probe(probes, feed, overrides)
             wrong = [name for name in probes if not self._agree(name, got, want)]
+            if not wrong and not confirmed:
+                return None
             agreed.update(set(probes) - set(wrong))
-            bad = wrong[0] if wrong else bad
+            bad, confirmed = wrong[0] if wrong else bad, True
         frontier = self._frontier(bad, agreed)
-        names = [bad, *(name for name in frontier if ours[name].node)]
+        computed = [bad, *(name for name in frontier if ours[name].node)]
         given = {name: feed[name] for name in frontier if name in feed}
-        return FirstDifference(
-            bad, frontier, given | self.reference.probe(names, feed), given | self.subject.probe(names, feed, pins)
-        )
+        return FirstDifference(bad, frontier, given | self.reference.probe(computed, feed))
 
     def _agree(self, name: str, got: Arrays, want: Arrays) -> bool:
         return name in got and name in want and compare(name, got[name], want[name], self.tolerance).passed
 
     def _frontier(self, tensor: str, stops: set[str]) -> list[str]:
-        """The inputs and the tensors in `stops` from which the subject makes this one."""
+        """Return the inputs, and the tensors in `stops`, from which the subject makes this one."""
         maker = self.subject.tensors[tensor].node
         if maker is None:
             return []

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from trtready.checks import variants
 from trtready.graph import Model, dtypes, schemas
+from trtready.graph.files import Source
 from trtready.graph.naming import assign_names
 from trtready.rewrite.rule import Phase, Rule
 
@@ -12,10 +13,17 @@ class Originals:
     """Each form is made when it is first needed."""
 
     def __init__(
-        self, load: Callable[[], Model], repair: Callable[[Collection[str]], Model], used: Sequence[Rule]
+        self,
+        source: Source,
+        load: Callable[[], Model],
+        repair: Callable[[Collection[str]], Model],
+        used: Sequence[Rule],
+        overruled: bool,
     ) -> None:
         """`repair` returns the original with only the named rules applied. `used` are the prepared model's rules."""
-        self._load, self._repair = load, repair
+        self.source, self._load, self._repair = source, load, repair
+        self.overruled = overruled
+        """Whether a valid node is meant otherwise than it runs, on the exporter's evidence or the user's word."""
         self._untouched: Model | None = None
         self._repaired: dict[tuple[str, ...], Model] = {}
         rules = [rule for rule in used if rule.on_node or rule.on_model]

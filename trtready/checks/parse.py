@@ -8,11 +8,11 @@ from typing import Any
 from trtready.backends.onnxruntime import RunError
 from trtready.backends.tensorrt.readback.network import Network, Unreadable
 from trtready.checks import variants
-from trtready.checks.excuses import ROUNDING
+from trtready.checks.excuses import ON_CPU
 from trtready.checks.inputs import Feed
-from trtready.checks.references import is_small
 from trtready.checks.run import Check, Policy, run_check
 from trtready.checks.runnable import Runnable
+from trtready.checks.second_opinion import without_known_faults
 from trtready.checks.setup import CheckSetup
 from trtready.graph import Node
 from trtready.graph.collector import collector_paused
@@ -30,12 +30,11 @@ def check_parse(setup: CheckSetup, parsed: Callable[[], Network]) -> Outcome[Any
     except Unreadable as error:
         return Outcome("skipped", str(error), skip="unreadable")
 
-    def second_opinion(_: Runnable) -> tuple[Runnable, Runnable] | None:
-        if not is_small(setup):
-            return None
-        return network, setup.open("the prepared model", setup.runnable.model, "reference")
+    def second_opinion(_: Runnable) -> tuple[Runnable, Runnable, str] | None:
+        corrected = without_known_faults(setup, setup.runnable, setup.runnable.model)
+        return corrected and (network, *corrected)
 
-    policy = Policy(setup.tolerance, ROUNDING, on_crash="mismatch")
+    policy = Policy(setup.tolerance, ON_CPU, on_crash="mismatch")
     check = Check("parse_check", network, [setup.runnable], lambda: setup.runnable, policy, second_opinion)
     outcome = run_check(setup, check, lambda _: [trial for trial in setup.trials if setup.in_profile(trial.feed)])
     assert outcome.product

@@ -7,14 +7,14 @@ from typing import Any
 
 from trtready.checks.batch import check_batch
 from trtready.checks.evidence import Evidence
-from trtready.checks.excuses import ROUNDING
+from trtready.checks.excuses import ON_CPU
 from trtready.checks.failures import GIVE_INPUTS
 from trtready.checks.feeds import feeds_to_try
 from trtready.checks.inputs import Arrays, Feed
-from trtready.checks.references import as_reference, is_small, references, typed_reference
+from trtready.checks.references import references, second_opinion, typed_reference
 from trtready.checks.run import Check, Policy, run_check
-from trtready.checks.runnable import Runnable
 from trtready.checks.setup import CheckSetup, Trial
+from trtready.checks.upgrade import check_upgrade
 from trtready.graph.dims import evaluate
 from trtready.outcome import Outcome
 from trtready.report.findings import Blocker, OutputError, Repair
@@ -29,8 +29,8 @@ def check_repairs(setup: CheckSetup) -> Outcome[CheckSetup]:
         setup.runnable,
         references(setup),
         partial(typed_reference, setup),
-        Policy(setup.tolerance, frozenset() if _narrowing(prepared) else ROUNDING, on_crash="blocked"),
-        partial(_second_opinion, setup),
+        Policy(setup.tolerance, ON_CPU, on_crash="blocked"),
+        partial(second_opinion, setup),
         partial(_false_shapes, prepared),
     )
     checked = run_check(setup, check, partial(_feeds, setup))
@@ -39,6 +39,8 @@ def check_repairs(setup: CheckSetup) -> Outcome[CheckSetup]:
     if (not checked.product.loaded or checked.product.crashed_on) and (foreign := prepared.foreign_nodes):
         reason = f"ONNX Runtime has no {foreign[0].op}, so nothing can be compared"
         outcome = Outcome("skipped", reason, skip="cannot_run")
+    if outcome.passed and not any(reference.is_untouched for reference in checked.product.served):
+        outcome = check_upgrade(setup, checked.product.trials[0].feed) or outcome
     if not outcome.stops_the_run:
         outcome = check_batch(setup, outcome)
     if outcome.result == "skipped" and _narrowing(prepared):
@@ -57,19 +59,6 @@ def _feeds(setup: CheckSetup, evidence: Evidence) -> Iterator[Trial]:
     yield from feeds_to_try(setup, points, evidence)
     if _narrowing(setup.prepared) and not setup.feeds and sampler.can_probe():
         yield from (Trial(sampler.feed(*point, "large")) for point in points[:1])
-
-
-def _second_opinion(setup: CheckSetup, reference: Runnable) -> tuple[Runnable, Runnable] | None:
-    """Put both models on onnx.reference, since ONNX Runtime has faults too."""
-    if not is_small(setup):
-        return None
-    if reference.provider == "reference":
-        return setup.open("the prepared model", setup.runnable.model, "reference"), reference
-    if setup.prepared.folded_by_evaluator:
-        return None
-    originals = setup.originals
-    form = originals.with_repairs(originals.interpreted) if originals.interpreted else None
-    return setup.runnable, as_reference(setup, *form or ("the original", originals.untouched), "reference")
 
 
 def _false_shapes(prepared: Prepared, feed: Feed, got: Arrays) -> list[OutputError]:

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from trtready.backends.onnxruntime import RunError, RunTimeout
 from trtready.checks import failures
-from trtready.checks.compare import agree
+from trtready.checks.compare import compare_all
 from trtready.checks.evidence import Evidence
-from trtready.checks.excuses import Assessment, Excuse, Pair, assess
+from trtready.checks.excuses import Assessment, Excuse, Pair, explain
 from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.runnable import FirstThatRuns, Runnable
 from trtready.checks.setup import CheckSetup, Trial
@@ -29,9 +29,10 @@ class Policy:
     excuses: frozenset[Excuse]
     on_crash: Literal["blocked", "mismatch"]
     """The result when the subject fails on inputs that the reference runs."""
-    locates: bool = True
-    """Whether to look for the first tensor that differs."""
-    only_in_profile: bool = False
+    probes: int = 64
+    """How many runs of the subject the search for a mismatch's first tensor may take."""
+    is_engine: bool = False
+    """An engine takes only inputs within its profile, and must run all of those, with a reference or without."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class Check:
     typed: Callable[[], Runnable]
     """Returns a model with inferred types that means what the reference means, to run with other rounding."""
     policy: Policy
-    second_opinion: Callable[[Runnable], tuple[Runnable, Runnable] | None] = lambda _: None
-    """For a reference, returns another pair of subject and reference, whose agreement settles a difference."""
+    second_opinion: Callable[[Runnable], tuple[Runnable, Runnable, str] | None] = lambda _: None
+    """For a reference, returns another subject and reference whose agreement settles a difference, and why."""
     also: Callable[[Feed, Arrays], list[OutputError]] = lambda *_: []
     """Returns further faults of the subject's outputs."""
 
@@ -62,6 +63,10 @@ class Findings:
     """The references that were compared with."""
     refusals: list[str] = field(default_factory=list)
     """Why earlier references did not load."""
+    reference_error: str = ""
+    """Why no reference ran the last inputs that none did."""
+    uncompared: list[Feed] = field(default_factory=list)
+    """The inputs that only the subject ran."""
     loaded: bool = False
     crashed_on: Feed | None = None
 
@@ -83,7 +88,7 @@ class _Loop:
     def __init__(self, setup: CheckSetup, check: Check, findings: Findings, stack: ExitStack) -> None:
         self._setup, self._check, self._findings, self._evidence = setup, check, findings, findings.evidence
         self._subject = FirstThatRuns([check.subject], stack)
-        self._references = FirstThatRuns(check.references, stack)
+        self._references = FirstThatRuns(check.references, stack, skips_out_of_memory=True)
         findings.refusals = self._references.refusals
 
     def run(self, feeds: FeedSource) -> Outcome[Any]:
@@ -100,32 +105,32 @@ class _Loop:
                     return failures.timeout(trial.feed, error)
                 self._evidence.gaps.append(f"a run on {trial.feed.label} took too long, and no more inputs were tried")
                 break
+        if not self._evidence.count and self._references.out_of_memory:
+            raise self._references.out_of_memory
         return self._conclude()
 
     def _try(self, trial: Trial) -> Outcome[Any] | None:
         """Compare on one set of inputs, and return the failure that it shows, if any."""
-        setup, check, feed = self._setup, self._check, trial.feed
-        inside = not check.policy.only_in_profile or setup.in_profile(feed)
-        if not inside:
-            self._evidence.notes.append(
-                f"{feed.label} lies outside the profile, so {check.subject.what} did not run it."
-            )
+        setup, check, feed, evidence = self._setup, self._check, trial.feed, self._evidence
+        if check.policy.is_engine and not setup.in_profile(feed):
+            evidence.gaps.append(f"{feed.label} lies outside the profile, so {check.subject.what} did not run it")
             return None
         expected = self._expected(trial)
         try:
             got = self._subject.run(feed.arrays)[1]
         except RunError as error:
-            if expected is None or failures.is_bad_guess(feed, expected[0], error):
+            if not self._must_run(feed, expected[0] if expected else None, error):
                 return None
             self._findings.crashed_on = feed
             return failures.crash(setup, check.subject, check.policy.on_crash, feed, str(error))
         if expected is None:
+            self._findings.uncompared.append(feed)
             self._keep(feed, got)
             return None
         reference, want = expected
         if failures.passes_size_limit(setup, got, want):
-            self._evidence.notes.append(f"A size passes --size-limit on {feed.label}, so the outputs there are NaN.")
-            return failures.size_limit(feed) if feed.real or not self._evidence.count else None
+            evidence.notes.append(f"A size passes --size-limit on {feed.label}, so the outputs there are NaN.")
+            return failures.size_limit(feed) if feed.real or not evidence.count else None
         self._keep(feed, got)
         return self._compare(feed, reference, got, want)
 
@@ -138,41 +143,48 @@ class _Loop:
         except RunTimeout:
             raise
         except RunError as error:
-            self._evidence.trouble = f"no runtime runs the reference ({error}): give valid --inputs"
+            self._findings.reference_error = str(error)
+            self._evidence.trouble = f"no runtime runs the reference ({error})"
             if trial.feed.real:
-                self._evidence.notes.append(f"The reference does not run on {trial.feed.label}: {error}")
+                self._evidence.gaps.append(f"the reference does not run on {trial.feed.label} ({error})")
             return None
+
+    def _must_run(self, feed: Feed, reference: Runnable | None, error: RunError) -> bool:
+        """Whether it is the subject's fault that it failed, and not that of inputs which the original refuses too."""
+        if reference is None:
+            return self._check.policy.is_engine and not self._references.refused_last_feed
+        if feed.real or reference.provider != "reference":
+            return True
+        return not self._references.refused_last_feed and not failures.is_bad_value(error)
 
     def _compare(self, feed: Feed, reference: Runnable, got: Arrays, want: Arrays) -> Outcome[Any] | None:
         check, policy = self._check, self._check.policy
-        if not agree(got, want, policy.tolerance):
-            reference, got, want = self._with_second_opinion(feed, reference, got, want)
+        found = Assessment(compare_all(got, want, policy.tolerance))
+        if not found.passed and (second := self._second_opinion(feed, reference, got, want)):
+            reference, want, found = second
         pair = Pair(check.subject, reference, check.typed, self._setup.prepared, feed)
-        assessment: Assessment = assess(pair, got, want, policy.tolerance, policy.excuses, policy.locates)
-        assessment.errors += check.also(feed, got)
-        self._evidence.add(feed, reference.label, assessment, want)
+        explain(found, pair, got, want, policy.tolerance, policy.excuses, policy.probes)
+        found.errors += check.also(feed, got)
+        self._evidence.add(feed, reference.label, found, want)
         if reference not in self._findings.served:
             self._findings.served.append(reference)
-        return None if assessment.passed else failures.mismatch(self._setup, check.stage, pair, assessment)
+        return None if found.passed else failures.mismatch(self._setup, check.stage, pair, found)
 
-    def _with_second_opinion(
+    def _second_opinion(
         self, feed: Feed, reference: Runnable, got: Arrays, want: Arrays
-    ) -> tuple[Runnable, Arrays, Arrays]:
-        """Return the reference and both outputs, taken from the second opinion if that agrees."""
+    ) -> tuple[Runnable, Arrays, Assessment] | None:
+        """Return the second opinion's reference, its outputs and the comparison, if there is one and it agrees."""
         if (other := self._check.second_opinion(reference)) is None:
-            return reference, got, want
-        subject, second = other
+            return None
+        subject, second, fault = other
         try:
             again = got if subject is self._check.subject else subject.run(feed.arrays)
             meant = want if second is reference else second.run(feed.arrays)
         except RunError:
-            return reference, got, want
-        if not agree(again, meant, self._check.policy.tolerance):
-            return reference, got, want
-        self._evidence.notes.append(
-            "ONNX Runtime and onnx.reference differ on this model, and the latter was followed."
-        )
-        return second, again, meant
+            return None
+        note = f"ONNX Runtime {fault}, so onnx.reference ran such nodes."
+        found = Assessment(compare_all(again, meant, self._check.policy.tolerance), [note])
+        return (second, meant, found) if found.passed else None
 
     def _keep(self, feed: Feed, outputs: Arrays) -> None:
         trials = self._findings.trials

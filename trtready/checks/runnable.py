@@ -11,6 +11,7 @@ import numpy as np
 
 from trtready.backends.onnxruntime import NAMES, Provider, RunError, Runtime, RunTimeout
 from trtready.checks.inputs import Arrays
+from trtready.errors import OutOfMemory
 from trtready.graph import Model, Value, dtypes
 from trtready.graph.clone import clone
 from trtready.graph.naming import assign_names
@@ -36,6 +37,8 @@ class Runnable:
     whole: Callable[[], AbstractContextManager[Runner]] | None = None
     """Loads the thing itself, where that is more than the graph: a file or an engine."""
     provider: Provider | None = None
+    is_untouched: bool = False
+    """Whether this is the user's model in its own opset, with no repair."""
     on_cpu: list[str] = field(default_factory=list)
     """The nodes that the CUDA provider left to the CPU, once it is loaded."""
 
@@ -84,12 +87,16 @@ class _Fitting:
 class FirstThatRuns:
     """Runs a feed on the first of several models that takes it. Each stays loaded until the stack closes."""
 
-    def __init__(self, models: Iterable[Runnable], stack: ExitStack) -> None:
-        self._waiting, self._stack = iter(models), stack
+    def __init__(self, models: Iterable[Runnable], stack: ExitStack, skips_out_of_memory: bool = False) -> None:
+        self._waiting, self._stack, self._skips_out_of_memory = iter(models), stack, skips_out_of_memory
         self._known: list[Runnable] = []
         self._runners: dict[Runnable, Runner | None] = {}
+        self._has_run_natively = False
         self.refusals: list[str] = []
         """Why models did not load."""
+        self.refused_last_feed = False
+        """Whether a model that had loaded failed on the latest feed, for another reason than memory."""
+        self.out_of_memory: OutOfMemory | None = None
 
     def preferred(self) -> Runnable:
         """Return the first model, without loading it."""
@@ -100,16 +107,26 @@ class FirstThatRuns:
         return next((model for model in self._each() if self._runner(model)), None)
 
     def run(self, feed: Arrays) -> tuple[Runnable, Arrays]:
-        """A time-out is final, since the next model would take as long."""
-        errors = []
+        """A time-out is final, since the next model would take as long.
+
+        Once ONNX Runtime has run the model, inputs that it refuses are invalid, and onnx.reference is not asked.
+        """
+        errors, self.refused_last_feed = [], False
         for model in self._each():
-            if runner := self._runner(model):
-                try:
-                    return model, runner.run(feed)
-                except RunTimeout:
-                    raise
-                except RunError as error:
-                    errors.append(str(error))
+            if (model.provider == "reference" and self._has_run_natively) or not (runner := self._runner(model)):
+                continue
+            try:
+                outputs = runner.run(feed)
+            except RunTimeout:
+                raise
+            except RunError as error:
+                errors.append(str(error))
+                self.refused_last_feed = True
+            except OutOfMemory as error:
+                errors.append(self._note(error))
+            else:
+                self._has_run_natively |= model.provider != "reference"
+                return model, outputs
         raise RunError((errors or self.refusals or ["there is no runtime for it"])[0])
 
     def _each(self) -> Iterator[Runnable]:
@@ -125,7 +142,15 @@ class FirstThatRuns:
                 self._runners[model] = self._stack.enter_context(model.loaded())
             except RunError as error:
                 self.refusals.append(str(error))
+            except OutOfMemory as error:
+                self.refusals.append(self._note(error))
         return self._runners[model]
+
+    def _note(self, error: OutOfMemory) -> str:
+        if not self._skips_out_of_memory:
+            raise error
+        self.out_of_memory = error
+        return str(error)
 
 
 def on_runtime(

@@ -11,7 +11,7 @@ from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.originals import Originals
 from trtready.checks.runnable import Runnable, on_runtime
 from trtready.checks.samples import Sampler
-from trtready.checks.tolerance import Tolerance, arithmetic_of
+from trtready.checks.tolerance import Tolerance
 from trtready.graph import Model, dtypes
 from trtready.graph.naming import assign_names
 from trtready.options import Options
@@ -51,8 +51,8 @@ class CheckSetup:
 
     @cached_property
     def tolerance(self) -> Tolerance:
-        model = self.prepared.model
-        return Tolerance.of(self.options, model.output_names, arithmetic_of(model))
+        assign_names(self.prepared.model)
+        return Tolerance.of(self.options, self.prepared.model)
 
     @cached_property
     def runnable(self) -> Runnable:

@@ -1,4 +1,4 @@
-"""Altered copies of a model, for checks: with fixed random draws, with other rounding, and without bfloat16."""
+"""Altered copies of a model, for checks: with fixed random draws, and with half types emulated in float32."""
 
 import zlib
 from collections import Counter
@@ -11,24 +11,23 @@ from trtready.graph.clone import clone
 from trtready.graph.edit import Editor, Place
 from trtready.graph.operators import MOVERS, READS_ONLY_SHAPES, RESULT_TYPE_ATTRIBUTES
 from trtready.graph.tensor import LARGE, Tensor
-from trtready.graph.walk import downstream
+from trtready.graph.walk import downstream, with_inner
 
 _DRAWS = 65521
 """The length of a table of draws. It is prime, so that the rows of a tensor do not repeat."""
 _FIXABLE = frozenset({"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"})
-_ROUNDS = frozenset(
-    {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Softmax", "ReduceMean", "Resize"}
-    | {"BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization", "STFT", "DFT"}
-)
 
 
 def draw_keys(model: Model) -> dict[str, str]:
-    """Return a key for each random tensor, by the user's node that draws it, so that two models can draw alike."""
+    """Return a key for each random tensor, by the user's node that draws it, so that two models can draw alike.
+
+    The copies of one node in an unrolled loop share a key, as its passes do. The draws in one function's body do not.
+    """
     counts: Counter[str] = Counter()
     keys = {}
     for node in model.graph.walk():
         if node.op in _FIXABLE:
-            counts[node.origin[0]] += 1
+            counts[node.origin[0]] += node.origin[1] not in _FIXABLE
             keys[node.output.name] = f"{node.origin[0]}/{counts[node.origin[0]]}"
     return keys
 
@@ -75,30 +74,7 @@ def random_tensors(model: Model) -> set[str]:
 
 
 def _draws(node: Node) -> bool:
-    members = [node, *(inner for graph in node.subgraphs for inner in graph.walk())]
-    return any(is_random(member) and "::" not in member.op for member in members)
-
-
-def with_other_rounding(model: Model, step: float) -> Model:
-    """Return a copy with each sum of products off by a relative `step`, as another kernel's rounding might leave it.
-
-    Types must have been inferred.
-    """
-    twin = clone(model).model
-    position = 0
-    with Editor(twin) as edit:
-        for node in twin.graph.nodes:
-            position += 1
-            value = node.output
-            if node.op not in _ROUNDS or value.dtype not in (dtypes.FLOAT, dtypes.FLOAT16):
-                continue
-            dtype = dtypes.to_numpy(value.dtype)
-            size = max(step, float(np.finfo(dtype).eps))
-            # The direction changes along the graph, so that the errors do not add up to a mere change of scale.
-            factor = 1 - size if position // 2 % 2 else 1 + size
-            edit.replace(value, edit.after(value).add_like(value, "Mul", value, np.array(factor, dtype)))
-            position += 1
-    return twin
+    return any(is_random(member) and "::" not in member.op for member in with_inner(node))
 
 
 def uses_type(model: Model, dtype: int) -> bool:

@@ -19,6 +19,11 @@ def reads(node: Node) -> list[Value]:
     return found
 
 
+def with_inner(node: Node) -> list[Node]:
+    """Return the node, and then the nodes of its subgraphs at any depth."""
+    return [node, *(inner for graph in node.subgraphs for inner in graph.walk())]
+
+
 def reach(
     start: Iterable[Node | None],
     neighbours: Callable[[Node], Iterable[Node | None]],

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from trtready.checks.originals import Originals
-from trtready.checks.tolerance import Tolerance
+from trtready.checks.tolerance import given_tolerances
 from trtready.errors import InputError, choices
 from trtready.graph import Model, Value, dims
 from trtready.graph.collector import collector_paused
@@ -52,7 +52,9 @@ def prepare_graph(source: Source, options: Options, target: Target, examples: Se
     with collector_paused():
         folded = fold_with_the_right_batch(fold, options.dynamic_batch)
         model, driver, started = folded.model, folded.driver, time.perf_counter()
-        Tolerance.of(options, model.output_names)  # A wrong name in --rtol or --atol is refused before the long work.
+        given_tolerances(
+            options, model.output_names
+        )  # A wrong name in --rtol or --atol is refused before the long work.
         if stale := [value.name for node in model.graph.walk() for value in node.outputs if _is_stale(value, model)]:
             model.mended["stale_value_info"] = stale
         driver.run(_REPAIR_PHASES)
@@ -94,7 +96,8 @@ def originals_of(source: Source, options: Options, prepared: Prepared, examples:
             _finish(folded.model)
         return folded.model
 
-    return Originals(untouched, with_repairs, [all_rules()[repair.rule] for repair in prepared.repairs])
+    used = [all_rules()[repair.rule] for repair in prepared.repairs]
+    return Originals(source, untouched, with_repairs, used, prepared.overrules_original or options.dynamic_batch)
 
 
 def _as_prepared(source: Source, folded: Folded, plan: ProfilePlan) -> Prepared:
@@ -106,7 +109,7 @@ def _as_prepared(source: Source, folded: Folded, plan: ProfilePlan) -> Prepared:
         folded.original_types,
         len(source.proto.graph.node),
         folded.source_opset,
-        folded_by_evaluator=folded.driver.constants.leaned_on_evaluator,
+        overrules_original=folded.driver.op.overrules_original,
     )
 
 

@@ -20,6 +20,7 @@ from trtready.errors import InputError
 from trtready.graph import Claim
 from trtready.graph.files import Source, open_model
 from trtready.graph.load import claim_of, load
+from trtready.graph.verbatim import external_tensors
 from trtready.graph.weights import Weights
 from trtready.options import Options, StrPath
 from trtready.output.versions import Versions
@@ -60,7 +61,7 @@ def watch_sources(model: ModelLike, options: Options) -> Versions:
 def weight_files(source: Source, versions: Versions) -> list[Path]:
     """The model file and every file that it keeps weights in. They are noted in `versions`."""
     weights = Weights(source.path)
-    one_per_file = {_location(tensor): tensor for tensor in _external(source.proto.graph)}
+    one_per_file = {_location(tensor): tensor for tensor in external_tensors(source.proto.graph)}
     for tensor in one_per_file.values():
         weights.tensor(tensor)
     versions.note(weights.links)
@@ -87,7 +88,7 @@ def run_surgery(source: Source, script: Path) -> Source:
     load(source)
     whole, weights = onnx.ModelProto(), Weights(source.path)
     whole.CopyFrom(source.proto)
-    for tensor in _external(whole.graph):
+    for tensor in external_tensors(whole.graph):
         tensor.raw_data = bytes(weights.tensor(tensor).raw())
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
@@ -164,20 +165,3 @@ def _entry(names: dict[str, Any], script: Path) -> Callable[[Any], Any]:
 def _location(tensor: onnx.TensorProto) -> str:
     entries: dict[str, str] = {entry.key: entry.value for entry in tensor.external_data}
     return entries.get("location", "")
-
-
-def _external(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    """Every tensor of the graph and its subgraphs whose data lies in a file."""
-    tensors, sparse = list(graph.initializer), list(graph.sparse_initializer)
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _external(attribute.g)
-            elif attribute.HasField("t"):
-                tensors.append(attribute.t)
-            elif attribute.HasField("sparse_tensor"):
-                sparse.append(attribute.sparse_tensor)
-            else:
-                tensors += attribute.tensors
-    tensors += [part for tensor in sparse for part in (tensor.values, tensor.indices)]
-    yield from (tensor for tensor in tensors if tensor.external_data)

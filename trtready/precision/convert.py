@@ -55,7 +55,7 @@ class _Converter:
         self._io = TYPES.get(options.io_precision or "")
         asked = (_ARITHMETIC.get(name, "float32") for name in (options.precision, options.io_precision))
         arithmetic = coarsest(setup.tolerance.arithmetic, *asked)
-        self._tolerance = replace(setup.tolerance, arithmetic=arithmetic, as_a_whole=arithmetic != "float32")
+        self._tolerance = replace(setup.tolerance, arithmetic=arithmetic)
         self._reference = replace(setup.runnable, what="the model in its own precision")
         self._summary = Precision(options.precision or "", options.io_precision)
         self._notes: list[str] = []
@@ -157,7 +157,8 @@ class _Converter:
             return Outcome("skipped", "no valid inputs were found: give some with --inputs", skip="cannot_run")
         self._setup.listener("Checking the new precision", None)
         tolerance = replace(self._tolerance, margin=margin)
-        policy = Policy(tolerance, frozenset({Excuse.TIES, Excuse.DECISIONS}), on_crash="blocked", locates=locates)
+        policy = Policy(tolerance, frozenset({Excuse.HELD}), on_crash="blocked")
+        policy = policy if locates else replace(policy, probes=0)
         check = Check("precision", self._emulated(model), [self._reference], lambda: self._reference, policy)
         setup = replace(self._setup, prepared=replace(self._setup.prepared, model=model), precision=self._summary)
         return run_check(setup, check, lambda _: trials)

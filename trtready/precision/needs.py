@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 import ml_dtypes
+import numpy as np
 
 from trtready.graph import Model, Node, Value, dtypes, is_random, schemas
 from trtready.graph.clone import copy_facts
@@ -29,6 +30,7 @@ _EXACT = names(
     "BitCast ConvInteger DFT Det DynamicQuantizeLinear MatMulInteger MatMulIntegerToFloat DynamicQuantizeMatMul "
     "QLinearConv QLinearMatMul STFT"
 )
+_COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
 _BOXES = names("NonMaxSuppression RoiAlign MaxRoiPool")
 _COORDINATE_OPERANDS = {"Resize": (1, 2), "GridSample": (1,), "Range": (0, 1, 2), "OneHot": (0, 1), "DeformConv": (2,)}
 _LARGE_OFFSET = 16
@@ -92,6 +94,8 @@ def by_structure(model: Model, nodes: Sequence[Node], ranges: Ranges, half: Form
             yield node, f"it is part of a {node.origin[1]}, which needs every bit"
         elif node.op in _SUMS_OF_POWERS or _is_summed_square(node):
             yield node, "it sums or multiplies powers, which overflow first"
+        elif node.op in _COMPARISONS and not all(_fits(value, half) for value in node):
+            yield node, "its threshold would move"
     counted = _counted(nodes)
     yield from ((node, "it computes from sizes, positions or other whole numbers") for node in counted)
     yield from ((node, COORDINATES) for node in coordinates(nodes))
@@ -111,6 +115,15 @@ def by_range(nodes: Sequence[Node], ranges: Ranges, half: Format, measured: bool
                 yield node, f"{what} reaches {span.top:.3g}"
             elif 0 < span.top < half.least * (1 if value.tensor else HEADROOM):
                 yield node, f"{what} stays below {span.top:.3g}"
+
+
+def _fits(value: Value, half: Format) -> bool:
+    """Whether the half type holds the value exactly, if it is a lone constant."""
+    if value.tensor is None or value.tensor.size != 1 or not is_real(value):
+        return True
+    number = value.tensor.numpy()
+    with np.errstate(over="ignore"):
+        return bool(number.astype(dtypes.to_numpy(half.dtype)).astype(number.dtype) == number)
 
 
 def _is_dequantised(value: Value) -> bool:

@@ -157,6 +157,7 @@ def channel_slope(node: Node, op: Ops) -> Value | None:
         slope.rank == 1 and _is_channels_first(x) and (from_mxnet or model.opsets[""] <= _LAST_MXNET_OPSET)
     ):
         return None
+    op.overrules_original |= runs
     return op.PRelu(x, op.Reshape(slope, [-1, *[1] * (x.rank - 2)]))
 
 

@@ -46,6 +46,11 @@ class Ops:
         self.settings: Settings = driver.settings
         self.excesses = Node(EXIT, [], outputs=0)
         """Its operands are booleans of the main graph, true in a run that has passed the size limit."""
+        self.overrules_original = False
+        """Set by a rule that, on evidence of the exporter, reads a node that runs in another way than ONNX does.
+
+        The checks then hold the model to that reading. Otherwise the untouched file has the first word.
+        """
         self.ranges: dict[Value, tuple[int, int]] = {}
         """Values that rules know to hold only whole numbers between two bounds."""
 

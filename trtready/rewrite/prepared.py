@@ -28,8 +28,8 @@ class Prepared:
     repairs: Sequence[Repair] = ()
     blockers: Sequence[Blocker] = ()
     notes: Sequence[str] = ()
-    folded_by_evaluator: bool = False
-    """Whether onnx.reference folded one of the user's nodes. It cannot then vouch for the result."""
+    overrules_original: bool = False
+    """Whether a repair, on evidence of the exporter, read a node that runs in another way than ONNX does."""
     seconds: Mapping[str, float] = field(default_factory=dict)
 
     @property

@@ -1,0 +1,213 @@
+"""Compare a model in stretches, with chosen tensors held at the reference's values.
+
+Each held tensor is compared, and its readers then get the reference's value. So a rounding error that tips a threshold,
+or that the model amplifies, goes no further, while every node is still compared. It takes a subject that gives the
+same values when it is cut, as one on the CPU does and an engine does not.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trtready.checks import tolerance as limits
+from trtready.checks.compare import compare_all
+from trtready.checks.excuses.noise import Noise
+from trtready.checks.excuses.pair import Assessment, Pair
+from trtready.checks.inputs import Arrays
+from trtready.checks.runnable import Runnable
+from trtready.checks.tolerance import Tolerance
+from trtready.graph import Node, Value, dtypes
+from trtready.graph.clone import copy_facts
+from trtready.graph.dtypes import Array
+from trtready.graph.edit import Editor
+from trtready.graph.operators import MOVERS, names
+from trtready.graph.walk import reach, reads
+
+_HELD = "trtready::held/"
+_BYTES_AT_ONCE = 1 << 28
+_ROUNDED_TYPES = (dtypes.FLOAT, dtypes.FLOAT16)
+"""Only these are held. An error in float64 is a repair's narrowing, and never the model's own rounding."""
+
+_QUANTISES_RESULT = names(
+    "QLinearConv QLinearMatMul QuantizeLinear com.microsoft::QGemm com.microsoft::QLinearAdd com.microsoft::QLinearMul "
+    "com.microsoft::QLinearAveragePool com.microsoft::QLinearConcat com.microsoft::QLinearGlobalAveragePool "
+    "com.microsoft::QLinearLeakyRelu com.microsoft::QLinearSigmoid com.microsoft::QLinearSoftmax "
+    "com.microsoft::QuantizeLinear"
+)
+_DECIDES = _QUANTISES_RESULT | names(
+    "ArgMax ArgMin Ceil DynamicQuantizeLinear Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual Mod "
+    "NonMaxSuppression NonZero Round Sign TopK com.microsoft::DynamicQuantizeMatMul"
+)
+
+
+def decides(node: Node) -> bool:
+    """Whether the least change of an operand can make the node's result jump."""
+    if node.op == "Cast":
+        return node.attrs.get("to") not in dtypes.FLOATS and node[0].dtype in dtypes.FLOATS
+    if node.op in _DECIDES:
+        return node.op in _QUANTISES_RESULT or any(value.dtype in dtypes.FLOATS for value in node)
+    return any(decides(inner) for graph in node.subgraphs for inner in graph.nodes)
+
+
+@dataclass(frozen=True)
+class Holds:
+    """The tensors to hold, in running order."""
+
+    names: Sequence[str]
+    quantised: Collection[str] = ()
+    """Those that were rounded to a quantisation step."""
+    margin: float = 1.0
+    """Scales the tolerance of the held tensors."""
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Where a comparison in stretches failed."""
+
+    tensor: str
+    held: Arrays
+    """The values that the subject was given for the tensors before it."""
+
+
+def at_decisions(pair: Pair, tolerance: Tolerance) -> Holds:
+    """Hold what feeds each threshold, sort or rounding, and what each quantised operator gives."""
+    shared = _shared(pair)
+    nodes = [node for node in pair.typed.model.graph.nodes if decides(node)]
+    operands = [value for node in nodes for value in reads(node)]
+    before = _nearest(operands, shared, _is_rounded, lambda value: reads(value.node) if value.node else [])
+    results = [node.output for node in nodes if node.op in _QUANTISES_RESULT]
+    after = _nearest(results, shared, lambda _: True, _same_steps)
+    margin = limits.BEFORE_A_DECISION if tolerance.arithmetic == "float32" else 1.0
+    return Holds([name for name in shared if name in before or name in after], after, margin)
+
+
+def at_every_tensor(pair: Pair, tolerance: Tolerance) -> Holds:
+    decisions, tensors = at_decisions(pair, tolerance), pair.typed.tensors
+    chosen = [name for name in _shared(pair) if _is_rounded(tensors[name]) or name in decisions.quantised]
+    return Holds(chosen, decisions.quantised)
+
+
+def _shared(pair: Pair) -> dict[str, None]:
+    """Return the computed tensors that all three models have and can hand back, in the subject's order."""
+    sides = (pair.subject.tensors, pair.reference.tensors, pair.typed.tensors)
+    computed = (name for name in sides[0] if all(name in side and side[name].node for side in sides))
+    return dict.fromkeys(name for name in computed if pair.bytes_of(name) is not None)
+
+
+def _is_rounded(value: Value) -> bool:
+    return value.dtype in _ROUNDED_TYPES and value.from_data
+
+
+def _same_steps(value: Value) -> list[Value]:
+    """Return the results that hold the same quantisation steps as this value."""
+    readers = [node for node in value.consumers() if node.inputs[0] is value]
+    return [node.output for node in readers if node.op in MOVERS or node.op.endswith("DequantizeLinear")]
+
+
+def _nearest(
+    start: Iterable[Value],
+    shared: Collection[str],
+    admits: Callable[[Value], bool],
+    step: Callable[[Value], list[Value]],
+) -> set[str]:
+    """Return the first shared tensors on the way from `start`."""
+    pending, seen, found = list(start), set(), set()
+    while pending:
+        value = pending.pop()
+        if value in seen or not admits(value):
+            continue
+        seen.add(value)
+        if value.name in shared:
+            found.add(value.name)
+        else:
+            pending += step(value)
+    return found
+
+
+def first_wrong_stretch(
+    pair: Pair, holds: Holds, outputs: Sequence[str], tolerance: Tolerance, allows_noise: bool
+) -> Stretch | None:
+    """Return None if the held tensors and then the outputs all agree."""
+    inner = replace(tolerance, rtol={}, atol={}, margin=tolerance.margin * holds.margin)
+    needed = _upstream_names(pair.subject, outputs)
+    held = [name for name in holds.names if name in needed]
+    for targets in _in_pieces(pair, list(dict.fromkeys([*held, *outputs]))):
+        frontier = _frontier(pair.subject, targets, held) | _frontier(pair.typed, targets, held)
+        values = pair.reference.probe(dict.fromkeys([*targets, *frontier]), pair.feed.arrays)
+        given = {name: values[name] for name in held if name in values}
+        feed = pair.feed.arrays | given | {_HELD + name: array for name, array in given.items()}
+        got = _holding(pair.subject, targets, given).run(feed)
+        tolerances = {name: tolerance if name in outputs and name not in held else inner for name in targets}
+        found = Assessment([error for n in targets for error in compare_all(got, {n: values[n]}, tolerances[n])])
+        for name in found.wrong:
+            if name in holds.quantised and _is_a_step_away(got[name], values[name]):
+                found.excuse(name, "")
+        if found.wrong and allows_noise:
+            noise = Noise(_holding(pair.typed, targets, given), feed, tolerance.arithmetic)
+            _allow_noise(found, noise, got, values, tolerances)
+        if found.wrong:
+            return Stretch(found.wrong[0], {name: array for name, array in given.items() if name != found.wrong[0]})
+    return None
+
+
+def _allow_noise(found: Assessment, noise: Noise, got: Arrays, want: Arrays, tolerances: dict[str, Tolerance]) -> None:
+    for runs in noise.runs():
+        for name in found.wrong:
+            if tolerances[name].is_given(name) or noise.is_unstable(name, runs):
+                continue
+            if noise.explains(name, got[name], want[name], tolerances[name], runs):
+                found.excuse(name, "")
+        if not found.wrong:
+            return
+
+
+def _upstream_names(model: Runnable, outputs: Iterable[str]) -> set[str]:
+    nodes = reach((model.tensors[name].node for name in outputs), lambda node: (v.node for v in reads(node)))
+    return {value.name for node in nodes for value in node.outputs}
+
+
+def _in_pieces(pair: Pair, tensors: Sequence[str]) -> Iterator[list[str]]:
+    piece: list[str] = []
+    size = 0
+    for name in tensors:
+        size += pair.bytes_of(name) or 0
+        piece.append(name)
+        if size > _BYTES_AT_ONCE:
+            yield piece
+            piece, size = [], 0
+    if piece:
+        yield piece
+
+
+def _frontier(model: Runnable, targets: Collection[str], held: Collection[str]) -> set[str]:
+    """Return the held tensors from which the model computes the targets."""
+    outside = set(held) - set(targets)
+    return {value.name for value in model.part(targets, outside).graph.inputs} & outside
+
+
+def _holding(model: Runnable, targets: Sequence[str], given: Arrays) -> Runnable:
+    """Return the part that computes the targets, in which every reader of a given tensor reads an input instead."""
+    part = model.part(targets, given.keys() - set(targets))
+    with Editor(part) as edit:
+        for name, value in zip(targets, part.graph.outputs, strict=True):
+            if name in given:
+                part.graph.inputs.append(stand_in := copy_facts(value, Value()))
+                stand_in.name = _HELD + name
+                edit.reroute(value, stand_in, outputs=False)
+    for value in part.graph.inputs:
+        if (name := value.name.removeprefix(_HELD)) in given:
+            claim = part.claims.get(name)
+            value.dtype = value.dtype or (claim and claim.dtype) or dtypes.from_numpy(given[name].dtype)
+            value.shape = given[name].shape if value.shape is None else value.shape
+    return model.variant(part)
+
+
+def _is_a_step_away(got: Array, want: Array) -> bool:
+    """Whether a few elements lie one quantisation step from the reference's, as near ties do."""
+    levels = np.unique(want.astype(np.float64))
+    if got.shape != want.shape or len(levels) < 2:
+        return False
+    steps = np.abs(got.astype(np.float64) - want) / np.diff(levels).min()
+    moved = np.count_nonzero(steps > limits.WHOLE_BOUND)
+    return bool(steps.max() < 1 + limits.WHOLE_BOUND and moved <= max(limits.STEP_SHARE * want.size, 1))

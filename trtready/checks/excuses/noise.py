@@ -1,0 +1,149 @@
+"""Measure what rounding does to a model, by running it with simulated rounding errors."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trtready.checks import tolerance as limits
+from trtready.checks.bounds import as_real, bounds_of, parts, slice_sums
+from trtready.checks.compare import compare, gaps_between, is_float, relative_error
+from trtready.checks.inputs import Arrays
+from trtready.checks.runnable import Runnable
+from trtready.checks.tolerance import BARS, Arithmetic, Tolerance
+from trtready.graph import Model, Node, Value, dtypes
+from trtready.graph.clone import clone
+from trtready.graph.dtypes import Array
+from trtready.graph.edit import Editor, Place
+from trtready.graph.operators import names
+
+RUNS = 4
+"""How many runs with different errors measure a model's noise, at most."""
+
+_PRODUCTS = names("Attention Conv ConvTranspose Einsum GRU Gemm LSTM MatMul RNN")
+_INEXACT = _PRODUCTS | names(
+    "BatchNormalization Cos DFT Erf Exp Gelu GlobalAveragePool GroupNormalization InstanceNormalization "
+    "LayerNormalization Log LogSoftmax RMSNormalization ReduceMean Resize STFT Sigmoid Sin Softmax Softplus Tanh"
+)
+"""Operators whose results depend on the kernel: on its order of summation, or on its approximation."""
+_QUANTISING_BITS = {"Round": 11, "QuantizeLinear": 11}
+"""One rounding step that falls the other way spreads through a quantised model. These make sure that some do."""
+_UNROUNDED_BITS = {"com.microsoft::DynamicQuantizeLSTM": 7}
+"""Operators that quantise their activations inside, and whose repair does not. Their own error is the noise."""
+_EXACT_BITS = 3
+"""A value with this many bits to spare is left as it is, since sums of small whole numbers are exact."""
+
+
+@dataclass
+class Noise:
+    """A model's outputs on one set of inputs, as they are and under simulated rounding."""
+
+    model: Runnable
+    feed: Arrays
+    arithmetic: Arithmetic
+    quantisation: bool = False
+    """Whether rounding to a quantisation step is disturbed too."""
+    lost_bits: int = 0
+    """Each makes the errors twice as large as the arithmetic's."""
+    _runs: list[Arrays] = field(default_factory=list)
+
+    @functools.cached_property
+    def clean(self) -> Arrays:
+        return self.model.run(self.feed)
+
+    def runs(self, count: int = RUNS) -> Iterator[Sequence[Arrays]]:
+        """Yield the noisy runs so far, one more each time, so that a caller can stop as soon as it has its answer."""
+        for seed in range(count):
+            if seed == len(self._runs):
+                noisy = with_rounding_errors(self.model.model, self.arithmetic, seed, self.quantisation, self.lost_bits)
+                self._runs.append(self.model.variant(noisy).run(self.feed))
+            yield self._runs[: seed + 1]
+
+    def is_unstable(self, name: str, runs: Sequence[Arrays]) -> bool:
+        """Whether the model cannot reproduce this output."""
+        clean = self.clean[name]
+        if not is_float(clean):
+            return any(not np.array_equal(run[name], clean) for run in runs)
+        return any(relative_error(run[name], clean) > limits.MOST_NOISE for run in runs)
+
+    def explains(self, name: str, got: Array, want: Array, tolerance: Tolerance, runs: Sequence[Arrays]) -> bool:
+        """Whether the difference is no more than a few times what these runs show, slice by slice."""
+        clean, others = self.clean[name], [run[name] for run in runs]
+        if any(other.shape != clean.shape for other in others):
+            return got.ndim == want.ndim
+        if not got.shape == want.shape == clean.shape:
+            return False
+        if not is_float(want):
+            return bool((got != want).mean() <= limits.NOISE_MARGIN * max((other != clean).mean() for other in others))
+        return compare(name, got, want, tolerance, slack_of(name, clean, others, tolerance)).passed
+
+
+def slack_of(name: str, clean: Array, others: Sequence[Array], tolerance: Tolerance) -> Array:
+    """Return how far each element may be off, given the same tensor from runs with other rounding.
+
+    A few runs say little about one element, so it gets at least the noise of the quietest slice that it lies in.
+    """
+    clean = as_real(clean)
+    bounds = bounds_of(name, clean, tolerance)[0]
+    moved = functools.reduce(np.maximum, (gaps_between(as_real(other), clean) for other in others))
+    with np.errstate(all="ignore"):
+        squares = np.square(np.nan_to_num(moved / bounds, posinf=0), dtype=np.float64)
+    for index in parts(clean.shape, tolerance.meaning(name).cuts):
+        part = squares[index]
+        means = (sums / (part.size // sums.size) for sums in slice_sums(part))
+        quietest = np.sqrt(functools.reduce(np.minimum, means, np.asarray(part.mean())))
+        moved[index] = np.maximum(moved[index], quietest * bounds[index])
+    slack: Array = limits.NOISE_MARGIN * np.nan_to_num(moved, posinf=0)
+    return slack
+
+
+def with_rounding_errors(
+    model: Model, arithmetic: Arithmetic, seed: int, quantisation: bool = False, lost_bits: int = 0
+) -> Model:
+    """Return a copy that makes errors of the size that a kernel in this arithmetic makes. Types must be inferred.
+
+    float64 is left exact, so that the noise never excuses a repair that narrows it.
+    """
+    operand_bits = BARS[arithmetic].bits - lost_bits
+    result_bits = BARS["float32" if arithmetic == "tf32" else arithmetic].bits - lost_bits
+    special = _UNROUNDED_BITS | (_QUANTISING_BITS if quantisation else {})
+    twin, random = clone(model).model, np.random.default_rng(seed)
+    with Editor(twin) as edit:
+        for node in twin.graph.walk():
+            if not any(value.from_data for value in node):
+                continue
+            for index, bits in _rounded_operands(node, operand_bits, special).items():
+                node.set_input(index, _rounded(edit.before(node), node[index], bits, random))
+            if node.op in _INEXACT and _is_rounded(value := node.output):
+                edit.replace(value, _rounded(edit.after(value), value, result_bits, random))
+    return twin
+
+
+def _rounded_operands(node: Node, bits: int, special: dict[str, int]) -> dict[int, int]:
+    """Return the positions of the operands to round, each with the bits that it keeps."""
+    chosen = {0: special[node.op]} if node.op in special else {0: bits, 1: bits} if node.op in _PRODUCTS else {}
+    return {index: kept for index, kept in chosen.items() if (value := node.optional(index)) and _is_rounded(value)}
+
+
+def _is_rounded(value: Value) -> bool:
+    return value.dtype in (dtypes.FLOAT, dtypes.FLOAT16) and not value.container
+
+
+def _rounded(place: Place, value: Value, bits: int, random: np.random.Generator) -> Value:
+    """Round to `bits` significant bits, on a grid that a random factor has shifted."""
+
+    def nearest(x: Value, kept: int) -> Value:
+        """Veltkamp's split, which gives NaN where it overflows."""
+        scaled = place.add("Mul", x, np.float32(2 ** (24 - kept) + 1))
+        return place.add("Sub", scaled, place.add("Sub", scaled, x))
+
+    x = value if value.dtype == dtypes.FLOAT else place.cast(value, dtypes.FLOAT)
+    factor = np.float32(random.uniform(1, 2))
+    moved = place.add("Div", nearest(place.add("Mul", x, factor), bits), factor)
+    spare = place.add("Abs", place.add("Sub", nearest(x, bits - _EXACT_BITS), x))
+    is_inexact = place.add(
+        "And", place.add("Greater", spare, np.float32(0)), place.add("Not", place.add("IsNaN", moved))
+    )
+    result = place.add_like(x, "Where", is_inexact, moved, x)
+    return result if value.dtype == dtypes.FLOAT else place.cast(result, value.dtype)

@@ -1,0 +1,243 @@
+"""Judge detections as matched sets. Only the reference is run again.
+
+A TopK or a suppression picks rows by their scores, so rounding may reorder them, and swap some for others.
+Rows are paired by their contents. One without a partner must be one that simulated rounding also gains or loses.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trtready.checks import tolerance as limits
+from trtready.checks.bounds import bounds_of
+from trtready.checks.compare import compare, is_float
+from trtready.checks.excuses.noise import Noise, slack_of
+from trtready.checks.excuses.pair import Assessment, Pair, unreproducible
+from trtready.checks.inputs import Arrays
+from trtready.checks.meaning import Meaning
+from trtready.checks.tolerance import Tolerance
+from trtready.graph import Value, dims
+from trtready.graph.dtypes import Array
+from trtready.graph.walk import upstream
+
+_MOST_ROWS = 1 << 13
+_MOST_COLUMNS = 32
+"""Rows are paired on this many columns of each output, and then compared on all."""
+_REACH = 20
+"""Two rows are the same detection if no column is more than this many bounds apart."""
+_RUNS, _LOST_BITS = 16, 2
+"""With errors four times the real ones, each run tips a decision that the engine tipped about one time in three."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Outputs whose rows belong together."""
+
+    axes: dict[str, int]
+    batched: bool
+    """Whether each index of axis 0 has rows of its own."""
+
+    def tables(self, outputs: Arrays) -> Iterator[Arrays]:
+        """Yield the outputs with their rows on axis 0, once for each image."""
+        if not self.batched:
+            yield {name: np.moveaxis(outputs[name], axis, 0) for name, axis in self.axes.items()}
+            return
+        for index in range(min(len(outputs[name]) for name in self.axes)):
+            yield {name: outputs[name][index] for name in self.axes}
+
+
+def groups_of(pair: Pair, got: Arrays, want: Arrays) -> list[Group]:
+    """Return the outputs whose rows the data selects, grouped by their number of rows."""
+    first = next((array.shape[0] for array in pair.feed.arrays.values() if array.ndim > 1), 1)
+    found: dict[tuple[int, int, bool], dict[str, int]] = {}
+    for name, array in want.items():
+        value = pair.typed.tensors.get(name)
+        axis = _selected_axis(value) if value and name in got and got[name].ndim == array.ndim else None
+        if axis is not None and axis < array.ndim:
+            batched = axis == 1 and array.shape[0] == got[name].shape[0] == first
+            found.setdefault((array.shape[axis], got[name].shape[axis], batched), {})[name] = axis
+    return [Group(axes, key[2]) for key, axes in found.items() if max(key[:2]) <= _MOST_ROWS]
+
+
+def _selected_axis(value: Value) -> int | None:
+    """A tensor's rows are selected if their number depends on data, or is that of a TopK before it."""
+    if not value.shape:
+        return None
+    counts = {
+        node.output.dims[node.attrs.get("axis", -1)]
+        for node in upstream([value])
+        if node.op == "TopK" and node.output.shape
+    }
+    return next(
+        (axis for axis, size in enumerate(value.dims[:2]) if dims.from_data(size) or size in counts - {1}), None
+    )
+
+
+@dataclass(frozen=True)
+class _Table:
+    """One image's rows from the reference, with the means to find them among others."""
+
+    want: Arrays
+    tolerance: Tolerance
+
+    def pair_up(self, first: Arrays, second: Arrays) -> dict[int, int]:
+        """Return, for each row of `first` that has one, its partner in `second`."""
+        if any(first[name].shape[1:] != second[name].shape[1:] for name in first):
+            return {}
+        ours, theirs = _columns(first), _columns(second)
+        if not len(ours) or not len(theirs):
+            return {}
+        units = _columns({name: self._unit(name, array) for name, array in first.items()})
+        partners: dict[int, int] = {}
+        taken = np.zeros(len(theirs))
+        nearest = [_distances(row, unit, theirs).min() for row, unit in zip(ours, units, strict=True)]
+        for row in np.argsort(nearest, kind="stable").tolist():
+            distances = _distances(ours[row], units[row], theirs) + taken
+            if distances.min() <= _REACH:
+                partners[row] = int(distances.argmin())
+                taken[partners[row]] = np.inf
+        return dict(sorted(partners.items()))
+
+    def _unit(self, name: str, array: Array) -> Array:
+        """Return how far apart two equal rows may be in each element: whole numbers not at all."""
+        if not is_float(array):
+            return np.full(array.shape, 0.5 / _REACH)
+        return bounds_of(name, array, self.tolerance)[0]
+
+    def scores(self) -> tuple[str, int] | None:
+        """Return the output and the column by which the reference's rows are sorted, if one shows."""
+        for name, array in self.want.items():
+            columns = array.reshape(len(array), -1)[:, :_MOST_COLUMNS]
+            if is_float(array) and len(array) > 2:
+                steps = np.diff(columns.astype(np.float64), axis=0)
+                if (is_sorted := (steps <= 0).all(0) & (steps < 0).any(0)).any():
+                    return name, int(is_sorted.argmax())
+        return None
+
+
+def _columns(table: Arrays) -> Array:
+    rows = [array.reshape(len(array), int(np.prod(array.shape[1:]))) for array in table.values()]
+    spread = [array[:, :: max(-(-array.shape[1] // _MOST_COLUMNS), 1)].astype(np.float64) for array in rows]
+    return np.nan_to_num(np.hstack(spread), posinf=0, neginf=0)
+
+
+def _distances(row: Array, unit: Array, others: Array) -> Array:
+    with np.errstate(all="ignore"):
+        distances: Array = np.nan_to_num(np.abs(others - row) / unit).max(axis=1, initial=0)
+    return distances
+
+
+def _rows(table: Arrays, chosen: Sequence[int]) -> Arrays:
+    return {name: array[list(chosen)] for name, array in table.items()}
+
+
+def _count(table: Arrays) -> int:
+    return len(next(iter(table.values())))
+
+
+def allow_other_rows(
+    found: Assessment, group: Group, pair: Pair, got: Arrays, want: Arrays, tolerance: Tolerance
+) -> None:
+    """Excuse the group's outputs if every image's rows match as a set."""
+    model = pair.typed.variant(pair.typed.part(group.axes))
+    noise = Noise(model, pair.feed.arrays, tolerance.arithmetic, quantisation=True, lost_bits=_LOST_BITS)
+    is_whole = True
+    for image, (ours, theirs) in enumerate(zip(group.tables(got), group.tables(want), strict=True)):
+        others = (list(group.tables(runs[-1]))[image] for runs in noise.runs(_RUNS))
+        verdict = _judge(_Table(theirs, _for_rows(group, tolerance)), ours, others)
+        if verdict is None:
+            return
+        is_whole &= verdict
+    for name in group.axes:
+        found.excuse(name, "its rows match as a set")
+    if not is_whole:
+        found.gaps.append(unreproducible(next(iter(group.axes)), "some of its rows were not compared"))
+
+
+def _for_rows(group: Group, tolerance: Tolerance) -> Tolerance:
+    """Return the tolerance with each output's meaning moved to the axes of its table."""
+
+    def meaning(name: str) -> Meaning:
+        whole, rows = tolerance.meaning(name), group.axes[name]
+
+        def moved(axis: int) -> int:
+            return axis - 1 if group.batched else axis + (axis < rows)
+
+        cuts = {
+            moved(axis): at for axis, at in whole.cuts.items() if axis > rows or (axis < rows and not group.batched)
+        }
+        return Meaning(cuts, None, whole.probabilities)
+
+    return replace(tolerance, meaning=meaning)
+
+
+def _judge(table: _Table, got: Arrays, others: Iterator[Arrays]) -> bool | None:
+    """Return True if all rows are accounted for, False if the original cannot settle on some, and None for a fault."""
+    want = table.want
+    partners = table.pair_up(want, got)
+    lost, gained = set(range(_count(want))) - partners.keys(), set(range(_count(got))) - set(partners.values())
+    odd = len(lost) + len(gained)
+    if not _is_in_order(table, partners):
+        return None
+    if 2 * len(partners) >= _count(want):
+        lost, gained = lost - _tied_with_last(table, want), gained - _tied_with_last(table, got)
+    ours, theirs = _rows(got, list(partners.values())), _rows(want, list(partners))
+    wrong = [name for name in want if not compare(name, ours[name], theirs[name], table.tolerance).passed]
+    moved: list[Arrays] = []
+    most_odd = 0
+    while (lost or gained or wrong) and (other := next(others, None)) is not None:
+        same = table.pair_up(want, other)
+        lost &= same.keys()
+        gained -= table.pair_up(got, other).keys()
+        most_odd = max(most_odd, _count(want) + _count(other) - 2 * len(same))
+        moved.append({name: _aligned(want[name], other[name], same)[list(partners)] for name in wrong})
+        wrong = [name for name in wrong if not _is_noise(name, ours[name], theirs[name], moved, table.tolerance)]
+    if wrong or ((lost or gained) and odd > most_odd):
+        return None
+    return not (lost or gained) and 2 * len(partners) >= _count(want)
+
+
+def _aligned(want: Array, other: Array, partners: dict[int, int]) -> Array:
+    """Return the reference's rows, each replaced by its partner where it has one."""
+    result = want.copy()
+    if partners:
+        result[list(partners)] = other[list(partners.values())]
+    return result
+
+
+def _is_noise(name: str, got: Array, want: Array, moved: Sequence[Arrays], tolerance: Tolerance) -> bool:
+    if not is_float(want) or tolerance.is_given(name):
+        return False
+    slack = slack_of(name, want, [run[name] for run in moved], tolerance) / 2**_LOST_BITS
+    return compare(name, got, want, tolerance, slack).passed
+
+
+def _score_column(table: _Table, rows: Arrays) -> tuple[Array, Array] | None:
+    """Return the rows' scores and how far each may be off, if the reference's rows are sorted by one."""
+    if (column := table.scores()) is None or not _count(rows):
+        return None
+    name, index = column
+    scores, bounds = rows[name], bounds_of(name, rows[name], table.tolerance)[0]
+    return scores.reshape(len(scores), -1)[:, index].astype(np.float64), bounds.reshape(len(scores), -1)[:, index]
+
+
+def _is_in_order(table: _Table, partners: dict[int, int]) -> bool:
+    """Whether only rows with nearly equal scores have changed places."""
+    if (column := _score_column(table, table.want)) is None:
+        return True
+    order = sorted(partners, key=partners.__getitem__)
+    scores, bounds = column[0][order], column[1][order]
+    return bool((scores - np.minimum.accumulate(scores) <= 2 * limits.TAIL_RATIO * bounds).all())
+
+
+def _tied_with_last(table: _Table, rows: Arrays) -> set[int]:
+    """Return the last rows of a full list, which have the reference's last score. A sort may cut a tie anywhere."""
+    ours, theirs = _score_column(table, rows), _score_column(table, table.want)
+    if ours is None or theirs is None or _count(rows) != _count(table.want):
+        return set()
+    return (
+        set(np.flatnonzero(ours[0] == ours[0][-1]).tolist())
+        if abs(ours[0][-1] - theirs[0][-1]) <= theirs[1][-1]
+        else set()
+    )
