@@ -36,6 +36,20 @@ class InternalError(TrtreadyError):
     """A bug in trtready itself. `internal_fault` makes one."""
 
 
+BUGS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    RuntimeError,
+    StopIteration,
+    TypeError,
+    ValueError,
+)
+"""The built-in exceptions that mean a bug, once the input has been checked. No memory and a failing disk are none."""
+
+
 def internal_fault(where: str, error: BaseException) -> InternalError:
     """Log a bug of our own with its traceback, on the logger "trtready", and return it as one line.
 

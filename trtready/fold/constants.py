@@ -1,12 +1,13 @@
 """Replace a node on constants by its result, within a budget on growth."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from trtready.errors import BUGS
 from trtready.fold import kernels
 from trtready.graph import Model, Node, Value, dtypes, is_random, schemas
 from trtready.graph.dims import bounds
@@ -23,7 +24,7 @@ _DEEPEST_RECIPE = 4
 
 @dataclass(frozen=True)
 class _Recipe:
-    """A large result is computed as it is saved, so that only one is in memory at a time."""
+    """A large result that is computed only as it is saved, so that only one is in memory at a time."""
 
     kernel: Callable[..., Any]
     operands: list[Tensor | None]
@@ -35,19 +36,23 @@ class _Recipe:
 
 
 class Constants:
-    """`retiring` holds the nodes that are being replaced, whose use of a weight no longer counts.
+    """Constant folding for one model."""
 
-    `leaned_on_evaluator` says that onnx.reference folded one of the user's nodes, so it cannot vouch for the result.
-    """
-
-    def __init__(self, model: Model) -> None:
+    def __init__(
+        self, model: Model, being_replaced: Container[Node], on_bug: Callable[[Node, str, Exception], None]
+    ) -> None:
         self.model = model
         self.grown = 0
+        """The bytes that folding has added to the model so far."""
         self.leaned_on_evaluator = False
-        self.retiring: list[Node] = []
+        """Whether onnx.reference folded one of the user's nodes, so that it is no independent reference."""
+        self._being_replaced = being_replaced
+        """The nodes that rules are at work on, whose use of a weight no longer counts."""
+        self._on_bug = on_bug
+        """Is told when one of our own kernels crashes. The node then stays as it is."""
 
     def from_items(self, node: Node) -> list[Value] | None:
-        """Outputs that shape inference has worked out in full."""
+        """Return the outputs as constants if shape inference has worked out all their elements."""
         for value in node.outputs:
             if value.items is None or not value.dtype or not all(type(item) is int for item in value.items):
                 return None
@@ -57,7 +62,7 @@ class Constants:
         ]
 
     def evaluate(self, node: Node, force: bool = False) -> list[Value] | None:
-        """`force` lifts the budget, and folds quantisation too."""
+        """Return the outputs of a node on constants, or None. `force` lifts the budget, and folds quantisation too."""
         for value in node.inputs:
             if value is not None and value.tensor is None:
                 return None
@@ -71,7 +76,8 @@ class Constants:
             return None
         try:
             tensors = self._compute(node, read, written, force)
-        except Exception:  # Whatever an evaluator dislikes, the node stays for the runtimes to judge.
+        except BUGS as error:
+            self._on_bug(node, f"the folding of {node.op}", error)
             return None
         if not tensors or any(
             t.dtype == dtypes.STRING and not all(type(x) is str for x in t.numpy().flat) for t in tensors
@@ -92,7 +98,9 @@ class Constants:
 
     def _is_freed(self, value: Value, node: Node) -> bool:
         assert value.tensor
-        return value.tensor.nbytes >= LARGE and all(n is node or n in self.retiring for n in value.consumers())
+        if value.tensor.nbytes < LARGE:
+            return False
+        return all(reader is node or reader in self._being_replaced for reader in value.consumers())
 
     def _compute(self, node: Node, read: int, written: float, force: bool) -> list[Tensor] | None:
         output, operands = node.output, [value.tensor if value else None for value in node.inputs]
@@ -101,9 +109,12 @@ class Constants:
             if read > (MOST_FORCED if force else _DEFERRED_BYTES):
                 return None
             results = kernels.run_reference(node, self.model.opsets)
+            if results is None:
+                return None
             self.leaned_on_evaluator |= not node.rules and output.dtype in dtypes.FLOATS
-            pairs = zip(node.outputs, results, strict=False)
-            return [Tensor.of(np.asarray(result).astype(dtypes.to_numpy(value.dtype))) for value, result in pairs]
+            return list(map(Tensor.of, results))
+        if not kernels.is_defined(node):
+            return None
         assert output.sizes is not None
         if node.op in kernels.RESHAPES and operands[0] and isinstance(operands[0].source, Extent):
             return [Tensor(output.dtype, output.sizes, operands[0].source)]
@@ -122,7 +133,7 @@ def _most_bytes(value: Value) -> float:
 
 
 def _is_well_typed(node: Node) -> bool:
-    """Operands that should share a type and do not are for a repair to settle."""
+    """Whether the operands that should share a type do. If not, a repair has to settle the type first."""
     found = schemas.signature(node.op)
     if found is None:
         return False

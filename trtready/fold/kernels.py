@@ -64,7 +64,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def quick_kernel(node: Node) -> Callable[..., Any] | None:
-    """A function of the node's operands, for a node with one output of known shape."""
+    """Return our own kernel for a node with one output of known shape, as a function of its operands."""
     attrs, shape = node.attrs, node.output.sizes
     if shape is None:
         return None
@@ -88,12 +88,25 @@ def quick_kernel(node: Node) -> Callable[..., Any] | None:
     return _FUNCTIONS.get(node.op)
 
 
+def is_defined(node: Node) -> bool:
+    """Whether the node has a result for these operands. If not, it stays for the runtimes to judge."""
+    if node.op == "Gather":
+        indices, size = node[1].const, node[0].dims[node.attrs.get("axis", 0)]
+        if indices is None or node[1].dtype not in dtypes.INTEGERS or not isinstance(size, int):
+            return False
+        return bool(((-size <= indices) & (indices < size)).all())
+    if node.op == "Pow" and {node[0].dtype, node[1].dtype} <= dtypes.INTEGERS:
+        return min(node[1].ints or [0]) >= 0
+    return True
+
+
 def run_quick(kernel: Callable[..., Any], operands: Sequence[Array | None], dtype: int) -> Array:
     with np.errstate(all="ignore"):
         return np.asarray(kernel(*operands)).astype(dtypes.to_numpy(dtype), copy=False)
 
 
-def run_reference(node: Node, opsets: dict[str, int]) -> list[Any]:
+def run_reference(node: Node, opsets: dict[str, int]) -> list[Array] | None:
+    """Return the node's results on onnx.reference, or None if that fails in any way, which is no fault of ours."""
     from onnx.reference import ReferenceEvaluator
 
     proto = onnx.NodeProto()
@@ -101,7 +114,13 @@ def run_reference(node: Node, opsets: dict[str, int]) -> list[Any]:
     feed = {name: value.const for name, value in zip(proto.input, node.inputs, strict=True) if value}
     if node.op == "HammingWindow" and "alpha" not in node.attrs:  # From an opset whose coefficients were fixed.
         proto.attribute.extend(map(onnx.helper.make_attribute, ("alpha", "beta"), (25 / 46, 21 / 46)))
-    evaluator = ReferenceEvaluator(proto, opsets={**opsets, "": schemas.LATEST})
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        return list(evaluator.run(None, feed))
+        try:
+            results = ReferenceEvaluator(proto, opsets={**opsets, "": schemas.LATEST}).run(None, feed)
+            pairs = zip(node.outputs, results, strict=True)
+            return [np.asarray(result).astype(dtypes.to_numpy(value.dtype)) for value, result in pairs]
+        except MemoryError:
+            raise
+        except Exception:
+            return None

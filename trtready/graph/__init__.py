@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 
+from trtready.errors import InternalError
 from trtready.graph import dtypes
 from trtready.graph.dims import Dim, Space
 from trtready.graph.dtypes import Array
@@ -23,14 +24,12 @@ RANDOM_OPS = frozenset(
 
 
 class Container(NamedTuple):
-    """What a value is, when it is no tensor.
-
-    `kind` is "sequence", "optional", "optional sequence" or "other". `element` is the shape of the
-    tensors inside, with None for a size in which they may differ.
-    """
+    """The type of a value that is a sequence, an optional or a map, and no tensor."""
 
     kind: str
+    """One of "sequence", "optional", "optional sequence" and "other"."""
     element: tuple[Dim | None, ...] | None = None
+    """The shape of the tensors inside, with None for a size in which they may differ."""
     length: Dim | None = None
 
 
@@ -42,12 +41,7 @@ class Claim(NamedTuple):
 
 
 class Value:
-    """A tensor in the graph, and the facts about it.
-
-    `shape` is None where the rank is unknown. `items` holds the elements of a small integer or boolean tensor.
-    `span` is the least and greatest element of an index tensor. `tensor` is set for a constant, which has no node.
-    `from_data` says that the contents depend on the contents of an input, and not only on its shape.
-    """
+    """A tensor in the graph, and the facts about it."""
 
     __slots__ = (
         "container",
@@ -67,15 +61,26 @@ class Value:
     def __init__(
         self, name: str = "", dtype: int = dtypes.UNKNOWN, shape: Shape | None = None, node: Node | None = None
     ) -> None:
-        self.name, self.dtype, self.shape, self.node = name, dtype, shape, node
+        self.name, self.dtype = name, dtype
+        self.shape = shape
+        """None where not even the rank is known."""
+        self.node = node
+        """The node that makes it. Inputs and constants have none."""
         self.items: Shape | None = None
+        """The elements of a small integer or boolean tensor, as numbers or expressions."""
         self.span: tuple[Dim, Dim] | None = None
+        """The least and greatest element of an index tensor."""
         self.tensor: Tensor | None = None
+        """The contents of a constant."""
         self.container: Container | None = None
         self.from_data = True
+        """Whether the contents depend on the contents of an input, and not only on its shape."""
         self.uses: list[Node] = []
+        """The nodes that have ever read it. `consumers` gives those that still do."""
         self.depth = 0
+        """How many subgraphs deep it is made."""
         self.stamp = -1
+        """The version of the solver's knowledge that the facts are up to date with."""
 
     def __repr__(self) -> str:
         return f"<{self.name} {dtypes.name(self.dtype)}{list(self.shape) if self.shape is not None else ''}>"
@@ -113,7 +118,7 @@ class Value:
         return self.node if self.node is not None and self.node.op in ops and not self.node.fault else None
 
     def consumers(self) -> list[Node]:
-        """Readers at any depth. A graph's outputs are read by its `exit` node."""
+        """Return the nodes that read it, at any depth. A graph's outputs are read by its `exit` node."""
         return [node for node in dict.fromkeys(self.uses) if node.alive and self in node.inputs]
 
     def replace_with(self, other: Value) -> None:
@@ -127,17 +132,12 @@ class UnknownRank(Exception):
 
 
 class Node:
-    """An operator call. `op` is "Add", or "com.microsoft::Gelu" outside the default domain.
-
-    `version` is the opset that the node is written in; 0 means the working dialect (`schemas.OLDEST` and up).
-    `origin` is the user's node that this one stands for, and `rules` are the repairs that led here.
-    `dirty` asks the driver to look again. `fault` says why the node cannot run.
-    `refusals` names the target's limits that it breaks, and `declined` is a rule's reason and hint for leaving it so.
-    """
+    """One call of an operator."""
 
     __slots__ = (
         "alive",
         "attrs",
+        "crash",
         "declined",
         "dirty",
         "extra",
@@ -150,6 +150,7 @@ class Node:
         "refusals",
         "rules",
         "version",
+        "waived",
     )
 
     def __init__(
@@ -160,18 +161,33 @@ class Node:
         outputs: int = 1,
         name: str = "",
     ) -> None:
-        self.op, self.name = op, name
+        self.op = op
+        """Such as "Add", or "com.microsoft::Gelu" outside the default domain."""
+        self.name = name
         self.attrs: dict[str, Any] = {} if attrs is None else attrs
         self.inputs: list[Value | None] = list(inputs)
         self.outputs = [Value(node=self) for _ in range(outputs)]
         self.origin = (name, op)
+        """The name and operator of the user's node that this one stands for."""
         self.rules: tuple[str, ...] = ()
+        """The repairs that led here."""
+        self.waived: tuple[str, ...] = ()
+        """The limits that the node may break, because one of those repairs has made up for them."""
         self.version = 0
-        self.alive = self.dirty = True
+        """The opset that the node is written in. 0 means the working one (`schemas.OLDEST` and up)."""
+        self.alive = True
+        self.dirty = True
+        """Whether the driver has to examine the node again."""
         self.fault = ""
+        """Why the node is invalid, as the rest of a sentence that starts with "The node"."""
         self.refusals: tuple[str, ...] | None = None
+        """The target's limits that it breaks, or None if it has not been tested."""
         self.declined: tuple[str, str] | None = None
+        """A rule's reason and hint for leaving it unrepaired."""
+        self.crash: InternalError | None = None
+        """The bug that stopped a rule or a folding kernel on this node."""
         self.extra: onnx.NodeProto | None = None
+        """The file's doc string and metadata for the node."""
         for value in self.inputs:
             if value is not None:
                 value.uses.append(self)
@@ -222,7 +238,10 @@ class Node:
 
 
 class Graph:
-    """Nodes in running order. Constants belong to no graph: any node may read any of them."""
+    """A graph's inputs, nodes and outputs. The nodes are in running order.
+
+    Constants belong to no graph: any node may read any of them.
+    """
 
     __slots__ = ("exit", "inputs", "name", "nodes")
 
@@ -234,7 +253,7 @@ class Graph:
 
     @property
     def outputs(self) -> list[Value]:
-        """A copy. Change them with `graph.exit.set_inputs`."""
+        """A copy of the list of outputs. Change them with `graph.exit.set_inputs`."""
         return list(self.exit)
 
     def walk(self) -> Iterator[Node]:
@@ -290,28 +309,29 @@ def _keep_outputs(node: Node, positions: list[int]) -> None:
 
 @dataclass
 class Model:
-    """A graph with the file's other contents. `header` holds the metadata, and nothing of the graph.
-
-    `declared` and `declared_outputs` are the file's own entries for the inputs and outputs, in order.
-    `input_dims` holds each input's shape as it was before anything was learned.
-    `mended` maps each fault that loading mended to the nodes or tensors that had it.
-    """
+    """A graph with the file's other contents."""
 
     graph: Graph
     opsets: dict[str, int]
     header: onnx.ModelProto = field(default_factory=onnx.ModelProto)
+    """The file's metadata, and nothing of the graph."""
     output_names: list[str] = field(default_factory=list)
     declared: dict[str, onnx.ValueInfoProto] = field(default_factory=dict)
+    """The file's own entries for the inputs, in order."""
     declared_outputs: dict[str, onnx.ValueInfoProto] = field(default_factory=dict)
+    """The file's own entries for the outputs, in order."""
     input_dims: dict[str, Shape] = field(default_factory=dict)
+    """Each input's shape as it was before anything was learned."""
     claims: dict[str, Claim] = field(default_factory=dict)
+    """The types and shapes that the file states for other tensors, which may be stale."""
     functions: dict[str, onnx.FunctionProto] = field(default_factory=dict)
     mended: dict[str, list[str]] = field(default_factory=dict)
+    """Each fault that loading mended, with the nodes or tensors that had it."""
     space: Space = field(default_factory=Space)
     _constants: dict[object, Value] = field(default_factory=dict)
 
     def constant(self, content: Tensor | Array, name: str = "") -> Value:
-        """Equal small constants are one value."""
+        """Return a constant's value. Equal small constants share one."""
         tensor = content if isinstance(content, Tensor) else Tensor.of(content)
         key = tensor.fingerprint()
         value = self._constants.get(key)
@@ -323,6 +343,11 @@ class Model:
             if key is not tensor:
                 self._constants[key] = value
         return value
+
+
+def is_invalid(node: Node) -> bool:
+    """Whether inference has found a fault in the node, or in a node of its subgraphs."""
+    return bool(node.fault) or any(inner.fault for graph in node.subgraphs for inner in graph.walk())
 
 
 def is_random(node: Node) -> bool:

@@ -67,7 +67,8 @@ def copy_node(node: Node, known: dict[Value, Value]) -> Node:
     attrs = {name: copy_graph(item, known) if isinstance(item, Graph) else item for name, item in node.attrs.items()}
     operands = [value and known.get(value, value) for value in node.inputs]
     twin = Node(node.op, operands, attrs, len(node.outputs), node.name)
-    twin.origin, twin.rules, twin.version, twin.extra = node.origin, node.rules, node.version, node.extra
+    twin.origin, twin.rules, twin.waived = node.origin, node.rules, node.waived
+    twin.version, twin.extra = node.version, node.extra
     for new, old in zip(twin.outputs, node.outputs, strict=True):
         new.name = old.name
     return twin
@@ -110,7 +111,8 @@ def _copy_constants(values: Iterable[Value], known: dict[Value, Value]) -> None:
 
 
 def _restore_facts(node: Node, twin: Node, known: dict[Value, Value]) -> None:
-    twin.dirty, twin.fault, twin.refusals, twin.declined = node.dirty, node.fault, node.refusals, node.declined
+    twin.dirty, twin.fault, twin.crash = node.dirty, node.fault, node.crash
+    twin.refusals, twin.declined = node.refusals, node.declined
     for old, new in zip(node.outputs, twin.outputs, strict=True):
         copy_facts(old, new)
     for graph, copy in zip(node.subgraphs, twin.subgraphs, strict=True) if node.attrs else ():

@@ -17,22 +17,28 @@ LATEST: int = defs.onnx_opset_version()
 
 @dataclass(frozen=True)
 class Signature:
-    """`inputs` and `outputs` hold each operand's type variable, and `allowed` the types that a variable takes."""
+    """One operator's schema, as of one opset."""
 
     schema: defs.OpSchema
     inputs: tuple[str, ...]
+    """The type variable of each operand."""
     outputs: tuple[str, ...]
+    """The type variable of each result."""
     allowed: dict[str, frozenset[int]]
+    """The element types that each variable takes."""
     required_inputs: tuple[int, ...]
     most_inputs: int
     most_outputs: int
     optional_outputs: frozenset[int]
     attributes: dict[str, int]
     required_attributes: tuple[str, ...]
+    variadic: bool
+    """Whether the last operand may be repeated."""
     mixed: bool
+    """Whether the repeats may differ in type."""
 
     def input_variable(self, index: int) -> str:
-        """The variable, or "" for a variadic operand whose members may differ in type."""
+        """Return an operand's type variable, or "" for a variadic operand whose members may differ in type."""
         last = len(self.inputs) - 1
         return "" if last < 0 or (index >= last and self.mixed) else self.inputs[min(index, last)]
 
@@ -41,14 +47,14 @@ class Signature:
 
 
 def split(op: str) -> tuple[str, str]:
-    """The domain and the bare name."""
+    """Return an operator's domain and its bare name."""
     domain, _, name = op.rpartition("::")
     return domain, name
 
 
 @cache
 def signature(op: str, version: int = LATEST) -> Signature | None:
-    """None for an operator that ONNX does not define at that opset."""
+    """Return an operator's signature, or None if ONNX does not define it at that opset."""
     domain, name = split(op)
     try:
         schema = defs.get_schema(name, version, domain)
@@ -70,11 +76,12 @@ def signature(op: str, version: int = LATEST) -> Signature | None:
         frozenset(i for i, formal in enumerate(outputs) if formal.option == options.Optional),
         {key: int(attribute.type) for key, attribute in attributes.items()},  # type: ignore[call-overload]
         tuple(key for key, attribute in attributes.items() if attribute.required),
+        bool(inputs) and inputs[-1].option == options.Variadic,
         bool(inputs) and not inputs[-1].is_homogeneous,
     )
 
 
 def ir_version(opset: int) -> int:
-    """The oldest file format that goes with an opset."""
+    """Return the oldest IR version that goes with an opset."""
     known = onnx.helper.OP_SET_ID_VERSION_MAP
     return max(4, known.get(("ai.onnx", min(opset, NEWEST)), 4))

@@ -40,7 +40,7 @@ def _loses_batch(folded: Folded) -> bool:
     """Whether the model runs at one batch size only, or an output declared with the batch starts with a number."""
     model = folded.model
     batch = dims.as_symbol(folded.declared.batch[0]) if folded.declared.batch else None
-    if batch is None or not folded.driver.settings.may_hide_a_batch:
+    if batch is None or not folded.driver.may_hide_a_batch:
         return False
     sizing = Sizing(model, folded.driver.solver)
     wish = dict.fromkeys(sizing.symbols, _USUAL_SIZE) | {batch: _OTHER_BATCH}

@@ -33,7 +33,7 @@ def baked_batch(node: Node, op: Ops) -> Value | None:
     if axis is None:
         return None
     if -1 in target and not settings.free_every_batch:
-        settings.may_hide_a_batch = True
+        op.suspect_batch()
         return None
     per_row, size = dims.exact_quotient(x.dims[holder], batch), target[axis]
     assert isinstance(per_row, int) and isinstance(size, int)
@@ -42,7 +42,7 @@ def baked_batch(node: Node, op: Ops) -> Value | None:
 
 
 def _batch_axis(target: Sequence[Dim], before: int, exported: int) -> int | None:
-    """The target's axis that lies where the batch lay in memory."""
+    """Return the target's axis that lies where the batch lay in memory."""
     reach = 1
     for axis, size in enumerate(target):
         if not isinstance(size, int) or size < 1:

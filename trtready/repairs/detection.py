@@ -50,7 +50,7 @@ def _rows_read(picks: Value) -> int | None:
     return max(counts, default=None)
 
 
-@rule(selection.picks_by_score, kind="exact")
+@rule(selection.picks_by_score, kind="exact", waives=True)
 def picks_out_of_order(node: Node, op: Ops) -> Value:
     """Classic TensorRT lists an image's picks by score, and ONNX class by class. They are put in ONNX's order."""
     op.note("TensorRT's NonMaxSuppression looks at an image's best 5,000 candidates only, over all its classes.")

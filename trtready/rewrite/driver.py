@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from trtready.errors import InputError, TrtreadyError
+from trtready.errors import BUGS, InputError, internal_fault
 from trtready.fold.constants import Constants
 from trtready.fold.scope import Scope
 from trtready.fold.simplify import SIMPLIFICATIONS
-from trtready.graph import Graph, Model, Node, UnknownRank, Value, schemas
+from trtready.graph import Graph, Model, Node, UnknownRank, Value, is_invalid, schemas
 from trtready.graph.clone import copy_node
 from trtready.graph.load import MOST_NODES
 from trtready.rewrite import functions, opsets
@@ -21,38 +21,50 @@ from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, Rule
 from trtready.rewrite.settings import Settings
 from trtready.shapes import bodies
+from trtready.shapes.form import check_form
 from trtready.shapes.infer import has_rule, infer, inherit
 from trtready.shapes.registry import Out, Unknown
 from trtready.shapes.solver import ShapeError, Solver
 from trtready.target.operands import ill_typed
 
 _DEEPEST_REWRITE = 40
-_MOST_SWEEPS = 8
+_MOST_SWEEPS = 32
+"""A sweep is repeated only for what a later node taught about an earlier one. Real models need a few."""
 _SKETCH_NODES = 12
 
 
 class Use(NamedTuple):
-    """One application of a rule. `place` is the user's name for the node or tensor."""
+    """One application of a rule."""
 
     rule: str
     place: str
+    """The user's name for the node or tensor."""
     before: Node | None = None
     after: Sequence[Node] = ()
 
 
 class Driver:
+    """Runs shape inference, constant folding and the rules over one model, until nothing changes."""
+
     def __init__(self, model: Model, solver: Solver, settings: Settings) -> None:
         self.model, self.solver, self.settings = model, solver, settings
-        self.constants = Constants(model)
+        self._in_hand: list[Node] = []
+        """The nodes that are being replaced, outermost first: what a rule makes may be repaired in turn."""
+        self.constants = Constants(model, self._in_hand, self._note_bug)
         self.op = Ops(self)
         self.uses: list[Use] = []
         self.notes: dict[str, None] = {}
+        """What to tell the user, as an ordered set."""
         self.active: list[str] = []
+        """The names of the rules that are running, outermost first."""
+        self.may_hide_a_batch = False
+        """Whether a Reshape was met that only `Settings.free_every_batch` would change."""
         self.phase = Phase.MEND
         self._scope = Scope()
         self._made = 0
         self._changed = False
         self._model_rules = [rule for rule in settings.rules if rule.on_model]
+        self._waivers = {rule.name: [entry.name for entry in rule.limits] for rule in settings.rules if rule.waives}
         node_rules = (rule for rule in settings.rules if rule.on_node)
         self._node_rules = sorted(node_rules, key=lambda rule: (rule.phase, rule.last))
         self._mends = self._select(lambda phase: phase == Phase.MEND)
@@ -72,22 +84,29 @@ class Driver:
             self._current = Lookup([])
             if self._changed:
                 graph.prune(set(self.op.excesses.inputs))
-            if version == self.model.space.version and not (self._changed and any(n.dirty for n in graph.walk())):
-                break
+            learned = version != self.model.space.version
+            if not learned and not (self._changed and any(node.dirty for node in graph.walk())):
+                return
+        error = RuntimeError(f"the graph still changes after {_MOST_SWEEPS} sweeps")
+        self.notes[str(internal_fault("the driver", error))] = None
 
     def emit(self, node: Node) -> list[Value]:
         """Place a new node, which stands for the one being replaced."""
         self._made += 1
         if self._made > MOST_NODES:
             raise InputError(f"the repaired model grows past the limit of {MOST_NODES:,} nodes")
-        if self.constants.retiring:
-            parent = self.constants.retiring[-1]
+        if self._in_hand:
+            parent = self._in_hand[-1]
             if not node.origin[0]:
                 node.origin = parent.origin
             node.rules = tuple(dict.fromkeys((*node.rules, *parent.rules, *self.active[-1:])))
+            waived = self._waivers.get(self.active[-1], ()) if self.active else ()
+            if waived or parent.waived:
+                node.waived = tuple(dict.fromkeys((*node.waived, *parent.waived, *waived)))
         return list(self._place(node))
 
     def inline(self, graph: Graph, known: dict[Value, Value]) -> list[Value]:
+        """Place copies of a graph's nodes, and return its outputs. `known` maps its values to those to read."""
         for node in graph.nodes:
             if node.alive:
                 known.update(zip(node.outputs, self.emit(copy_node(node, known)), strict=False))
@@ -96,7 +115,7 @@ class Driver:
     def expand(self, body: Graph) -> list[Value]:
         """Place the nodes of a function body, which nothing else owns."""
         for node in body.walk():
-            node.name, node.origin = "", self.constants.retiring[-1].origin
+            node.name, node.origin = "", self._in_hand[-1].origin
             for value in node.outputs:
                 value.name = ""
         body.prune()
@@ -113,7 +132,7 @@ class Driver:
         return graph
 
     def settled_body(self, node: Node, body: Callable[..., Sequence[Value]]) -> Graph:
-        """Make the node's body again and again, assuming less of the carried shapes, until the assumption holds."""
+        """Return a loop's body, made anew with ever less assumed of the carried shapes until a pass keeps to that."""
         slots = bodies.first_slots(node, self.solver)
         while True:
             uses = len(self.uses)
@@ -144,8 +163,11 @@ class Driver:
         for rule in self._model_rules:
             if rule.phase == new and rule.on_model:
                 self.active.append(rule.name)
-                with suppress(UnknownRank):
-                    rule.on_model(self.model, self.op)
+                try:
+                    with suppress(UnknownRank):
+                        rule.on_model(self.model, self.op)
+                except BUGS as error:  # The graph may be half edited, so there is no going on.
+                    raise internal_fault(f"the repair {rule.name}", error) from error
                 self.active.pop()
 
     @contextmanager
@@ -166,6 +188,7 @@ class Driver:
             graph.nodes = scope.nodes
 
     def _refresh(self, node: Node) -> None:
+        """Apply what the solver has learned to the node's operands, and mark the nodes around those that change."""
         version = self.model.space.version
         for value in node.inputs:
             if value is not None and value.stamp != version and self.solver.refresh(value):
@@ -191,8 +214,9 @@ class Driver:
 
     def _examine(self, node: Node) -> Sequence[Value | None] | None:
         self._changed = True
-        node.refusals = node.declined = None
-        if node.version and (new := self._adopt(node)) is not None:
+        node.refusals = node.declined = node.crash = None
+        node.fault = ""
+        if node.version and ((new := self._adopt(node)) is not None or node.fault):
             return new
         if not node.outputs:
             return ()
@@ -207,23 +231,28 @@ class Driver:
         return self._repair(node, self._so_far)
 
     def _adopt(self, node: Node) -> Sequence[Value | None] | None:
-        """A node from a file: inline the function that it calls, or bring it into the working dialect."""
+        """Inline the function that a node from the file calls, or upgrade the node to the working opset."""
         if node.op in self.model.functions:
             return self._try(node, "local_function", lambda: self.expand(functions.local_body(node, self.model)))
-        if len(node.outputs) > 1 and not self.constants.retiring:
+        if len(node.outputs) > 1 and not self._in_hand:
             _drop_unread_outputs(node)
         if not opsets.needs_upgrade(node):
             node.version = 0
             return None
-        version, outdated, form = node.version, opsets.is_outdated(node), (node.op, len(node.inputs), len(node.attrs))
+        version, outdated, form = node.version, opsets.is_outdated(node), _form(node)
         node.version = 0
-        new = self._try(node, "", lambda: opsets.upgrade(node, version, self.op))
-        if outdated and (new is not None or form != (node.op, len(node.inputs), len(node.attrs))):
+        try:
+            new = self._try(node, "", lambda: opsets.upgrade(node, version, self.op))
+        except ShapeError as error:
+            node.fault, node.version = str(error), version
+            return None
+        if outdated and (new is not None or form != _form(node)):
             self.record("old_opset", node)
         self._refresh(node)
         return new
 
     def _taken_branch(self, node: Node) -> list[Value] | None:
+        """Inline the branch of an If whose condition is constant."""
         condition = node.optional(0)
         name = "else_branch" if condition is None or condition.items == (0,) else "then_branch"
         branch = node.attrs.get(name)
@@ -237,14 +266,16 @@ class Driver:
         given = None
         try:
             if node.op in ("Loop", "Scan", "SequenceMap"):
+                check_form(node)
                 self._settle_body(node)
             elif not has_rule(node.op) and functions.has_standard_body(node.op):
+                check_form(node)
                 given = self._facts_from_body(node)
             elif node.attrs:
                 for graph in node.subgraphs:
                     self._sweep(graph, self._scope)
-        except (ShapeError, LookupError, TypeError, AttributeError) as error:
-            node.fault = str(error) if isinstance(error, ShapeError) else "has a body that does not fit its operands"
+        except ShapeError as error:
+            node.fault = str(error)
             return
         infer(node, self.solver, self.model, given)
 
@@ -258,6 +289,7 @@ class Driver:
         node.attrs["body"] = trial
 
     def _facts_from_body(self, node: Node) -> list[Out] | None:
+        """Infer an operator that has no shape rule, from a throw-away copy of the body that ONNX defines for it."""
         uses, phase, rules = len(self.uses), self.phase, self._so_far
         self.phase, self._so_far = Phase.MEND, Lookup([])
         with self._inside(self._scope) as scope:
@@ -272,6 +304,7 @@ class Driver:
         return [outside(value or Value()) for value in results] if results else None
 
     def _fold(self, node: Node) -> Sequence[Value] | None:
+        """Try constant folding, then simplification, then common subexpression elimination."""
         if (new := self.constants.evaluate(node)) is not None or self.settings.constants_only:
             return new
         if (new := self.constants.from_items(node)) is not None:
@@ -296,29 +329,39 @@ class Driver:
     def _try(
         self, node: Node, name: str, function: Callable[..., Value | Sequence[Value | None] | None], *arguments: object
     ) -> Sequence[Value | None] | None:
-        """Run a rewrite. One with a name is recorded if it gives a replacement."""
-        retiring, active, scope = self.constants.retiring, self.active, self._scope
+        """Run a rule or another rewrite, and return its replacement. One with a name is recorded if it gives any."""
+        scope = self._scope
         start, uses, made = len(scope.nodes), len(self.uses), self._made
-        if len(retiring) > _DEEPEST_REWRITE:
+        if len(self._in_hand) > _DEEPEST_REWRITE:
             node.declined = "the repairs for this node go round in a circle", ""
             return None
-        retiring.append(node)
+        self._in_hand.append(node)
         if name:
-            active.append(name)
+            self.active.append(name)
+        result = None
         try:
             result = function(*arguments)
-        except TrtreadyError:
-            raise
-        except Exception as error:
-            result = None
-            _decline(node, name, error)
+        except UnknownRank:
+            pass
+        except Decline as error:
+            node.declined = error.reason, error.hint
+        except ShapeError as error:
+            if not name:
+                raise
+            node.declined = f"it {error}", ""
+        except BUGS as error:
+            if not name:  # A node that is half upgraded might mean something else.
+                raise internal_fault(f"the reading of a {node.op}", error) from error
+            if not _is_malformed(node):
+                self._note_bug(node, f"the repair {name}", error)
         finally:
-            retiring.pop()
+            self._in_hand.pop()
             if name:
-                active.pop()
+                self.active.pop()
         self._changed |= made != self._made
         if result is None:
-            del self.uses[uses if name else len(self.uses) :]
+            if name:
+                del self.uses[uses:]
             return None
         new = [result] if isinstance(result, Value) else result
         if any(node.uses_output(i) and (i >= len(new) or new[i] is None) for i in range(len(node.outputs))):
@@ -327,6 +370,11 @@ class Driver:
         if name:
             self.record(name, node, scope.nodes[start : start + _SKETCH_NODES])
         return new
+
+    def _note_bug(self, node: Node, where: str, error: Exception) -> None:
+        """Report a crash that only leaves work undone. If the node then blocks, `blockers_of` raises it."""
+        node.crash = internal_fault(where, error)
+        self.notes[str(node.crash)] = None
 
     def _replace(self, node: Node, new: Sequence[Value | None], start: int) -> list[Value]:
         self._changed = True
@@ -348,13 +396,17 @@ class Driver:
         return results + node.outputs[len(results) :]
 
 
-def _decline(node: Node, rule: str, error: Exception) -> None:
-    """A rule that breaks leaves the node blocked, which is honest, and the run goes on."""
-    if isinstance(error, Decline):
-        node.declined = error.reason, error.hint
-    elif not isinstance(error, UnknownRank):
-        reason = f"{f'the repair {rule}' if rule else 'reading its opset'} failed ({type(error).__name__}: {error})"
-        node.declined = reason, "If the node is valid ONNX, this is a fault in trtready: please report it."
+def _form(node: Node) -> tuple[str, int, int]:
+    return node.op, len(node.inputs), len(node.attrs)
+
+
+def _is_malformed(node: Node) -> bool:
+    """Whether a rule could not be expected to cope with the node. Those that mend meet it before inference does."""
+    try:
+        check_form(node)
+    except ShapeError:
+        return True
+    return is_invalid(node)
 
 
 def _hand_on_names(node: Node, old: Value, new: Value) -> None:

@@ -15,6 +15,7 @@ _INVALID = "The model cannot run as it is: export it again, or mend the node wit
 
 
 def repairs_of(model: Model, uses: Iterable[Use], rules: Mapping[str, Rule]) -> list[Repair]:
+    """Return one entry for each rule that was used, with a sketch of its first use."""
     found: dict[str, Repair] = {}
     mended = (Use(rule, str(place)) for rule, places in model.mended.items() for place in places)
     for use in (*mended, *uses):
@@ -31,11 +32,16 @@ def repairs_of(model: Model, uses: Iterable[Use], rules: Mapping[str, Rule]) -> 
 
 
 def blockers_of(model: Model, target: Target) -> list[Blocker]:
-    """Every node that is still in the way, once for each cause."""
+    """Return every node that is still in the way, once for each cause.
+
+    Raise `InternalError` if a bug of ours stopped the repair of such a node, since the model is not to blame.
+    """
     found = {(blocker.node, blocker.reason): blocker for blocker in _at_the_boundary(model)}
     for node in model.graph.walk():
         if not (node.fault or node.refusals):
             continue
+        if node.crash:
+            raise node.crash
         causes = [(entry.reason, entry.hint) for entry in map(limits().__getitem__, target.refusals(node))]
         if node.fault:
             causes = [(f"The node {node.fault}.", _INVALID)]
@@ -81,7 +87,7 @@ def neighbourhood(node: Node) -> list[Sketch]:
 
 
 def sketch(node: Node, name: str = "") -> Sketch:
-    """Constants are left out, and a tensor that never got a name is named after its node."""
+    """Return a node as the report draws it: without constants, and with unnamed tensors named after their nodes."""
 
     def label(maker: Node | None) -> str:
         return f"{maker.origin[0]}/{maker.op}" if maker else "input"

@@ -180,6 +180,10 @@ class Ops:
         """Tell the user something that the rule's summary does not. It is shown once."""
         self._driver.notes[text] = None
 
+    def suspect_batch(self) -> None:
+        """Report that a Reshape was left alone whose target may hold a baked batch."""
+        self._driver.may_hide_a_batch = True
+
     def _operand(self, op: str, index: int, operands: Sequence[Operand]) -> Value | None:
         operand = operands[index]
         if operand is None or isinstance(operand, Value):

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trtready.graph import Model, Node, Value, dtypes, schemas
+from trtready.shapes.form import check_attribute_values
+from trtready.shapes.solver import ShapeError
 from trtready.target.cpu_kernels import NO_KERNEL_AFTER_OLDEST
 
 if TYPE_CHECKING:
@@ -28,6 +30,9 @@ _NOW_INPUTS: dict[str, tuple[str, ...]] = {
     "Unsqueeze": ("axes",),
     "Upsample": ("scales",),
 }
+_OPSETS_WITH_ATTRIBUTES = (9, 17)
+_OPERANDS_READ = {"BatchNormalization": 5, "CastLike": 2, "GroupNormalization": 3, "PRelu": 2}
+"""How many operands an upgrade reads, where that is more than one."""
 _GONE = ("consumed_inputs", "is_test", "output_sequence")
 _REMOVED_OPS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 _OLD_BROADCASTING = frozenset(
@@ -49,10 +54,11 @@ def is_outdated(node: Node) -> bool:
 
 
 def upgrade(node: Node, version: int, op: "Ops") -> list[Value] | None:
-    """Edit the node in place, or return what replaces it."""
+    """Edit the node in place, or return what replaces it. Raise `ShapeError` if it is malformed."""
     attrs = node.attrs
     for name in _GONE:
         attrs.pop(name, None)
+    _check_old_form(node, version)
     if version < 7:
         _upgrade_earliest(node, version, op)
     if node.op == "DFT" and version < 20:
@@ -89,6 +95,19 @@ def upgrade(node: Node, version: int, op: "Ops") -> list[Value] | None:
     return None
 
 
+def _check_old_form(node: Node, version: int) -> None:
+    """Refuse what an upgrade could not read. The rest of the form is checked afterwards, in the working opset."""
+    least = _OPERANDS_READ.get(node.op, 1 if node.op in _CHANGED else 0)
+    if node.op in _OLD_BROADCASTING:
+        least = 2
+    if len(node.inputs) < least or None in node.inputs[:least]:
+        raise ShapeError(f"lacks an input: it takes at least {least}")
+    # The file may be relabelled, so an attribute that has become an input is held to the opsets that had it.
+    for opset in _OPSETS_WITH_ATTRIBUTES if node.op in _NOW_INPUTS else (version,):
+        if node.op != "Cast" and (found := schemas.signature(node.op, opset)):  # `to` was a name, then a number.
+            check_attribute_values(node, found)
+
+
 def _as_input(node: Node, name: str, op: "Ops") -> Value:
     content = node.attrs.pop(name)
     if name in ("min", "max", "value"):
@@ -106,23 +125,27 @@ def _upgrade_earliest(node: Node, version: int, op: "Ops") -> None:
     attrs = node.attrs
     if node.op in _OLD_BROADCASTING:
         broadcast, axis = attrs.pop("broadcast", 0), attrs.pop("axis", None)
-        if broadcast and axis is not None and (missing := node[0].rank - node[1].rank - axis % node[0].rank) > 0:
-            node.set_input(1, op.Unsqueeze(node[1], range(-missing, 0)))
+        if broadcast and isinstance(axis, int) and node[0].rank:
+            missing = node[0].rank - node[1].rank - axis % node[0].rank
+            if missing > 0:
+                node.set_input(1, op.Unsqueeze(node[1], range(-missing, 0)))
     elif node.op == "PRelu" and node[1].rank == 1 and node[0].rank > 2:
         node.set_input(1, op.Unsqueeze(node[1], range(1, node[0].rank - 1)))
     elif node.op == "Pad" and "paddings" in attrs:
         attrs["pads"] = attrs.pop("paddings")
-    elif node.op == "Upsample" and "height_scale" in attrs:
+    elif node.op == "Upsample" and {"height_scale", "width_scale"} <= attrs.keys():
         attrs["scales"] = (1.0, 1.0, attrs.pop("height_scale"), attrs.pop("width_scale"))
-    elif node.op == "Cast" and isinstance(attrs["to"], str):
-        attrs["to"] = dtypes.BY_SCHEMA_NAME[f"tensor({attrs['to'].lower()})"]
+    elif node.op == "Cast" and isinstance(attrs.get("to"), str):
+        attrs["to"] = dtypes.BY_SCHEMA_NAME.get(f"tensor({attrs['to'].lower()})", dtypes.UNKNOWN)
     elif node.op == "Concat" and version < 4:
         attrs.setdefault("axis", 1)
 
 
 def _upgrade_resize(node: Node, op: "Ops") -> None:
     """Before opset 11, runtimes round a nearest neighbour down when they enlarge, and up when they shrink."""
-    scales, attrs = node[1], node.attrs
+    scales, attrs = node.optional(1), node.attrs
+    if scales is None or scales.dtype == dtypes.STRING or 0 in (scales.shape or ()):
+        raise ShapeError("has no scales")
     node.op = "Resize"
     attrs["mode"] = attrs.get("mode", "nearest").removeprefix("bi")
     attrs.setdefault("coordinate_transformation_mode", "asymmetric")
@@ -151,7 +174,7 @@ def _upgrade_batch_norm(node: Node, version: int, op: "Ops") -> list[Value] | No
         del node.outputs[1:]
     elif version < 14:
         node.attrs["training_mode"] = 1
-    x, scale, bias, mean, variance = node
+    x, scale, bias, mean, variance = list(node)[:5]
     if scale.shape is None or scale.rank < 2:
         return None
     spread = op.Sqrt(op.Add(variance, node.attrs.get("epsilon", 1e-5)))
@@ -160,7 +183,7 @@ def _upgrade_batch_norm(node: Node, version: int, op: "Ops") -> list[Value] | No
 
 def _upgrade_group_norm(node: Node, op: "Ops") -> None:
     """Scale and bias were for each group, and are now for each channel."""
-    groups = node.attrs["num_groups"]
+    groups = node.attrs.get("num_groups")
     for index in (1, 2):
         if node[index].shape == (groups,):
             spread = op.Expand(op.Unsqueeze(node[index], [1]), [groups, op.Div(op.dim(node[0], 1), groups)])
@@ -168,7 +191,7 @@ def _upgrade_group_norm(node: Node, op: "Ops") -> None:
 
 
 def opset_to_save(model: Model) -> int:
-    """The model's own opset, within what the dialect and ONNX Runtime allow, or the first that has every form used."""
+    """Return the model's own opset, kept within what ONNX Runtime loads, and raised until it has every form used."""
     forms = {
         (node.op, tuple(node.attrs), tuple([value.dtype if value else 0 for value in node.inputs]), node.output.dtype)
         for node in model.graph.walk()

@@ -44,6 +44,8 @@ class Decline(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """One repair. `rule` explains the fields."""
+
     name: str
     kind: Fidelity
     doc: str
@@ -53,6 +55,7 @@ class Rule:
     limits: tuple[Limit, ...] = ()
     general: bool = False
     last: bool = False
+    waives: bool = False
     on_node: Callable[[Node, "Ops"], Replacement] | None = None
     on_model: Callable[[Model, "Ops"], None] | None = None
 
@@ -65,7 +68,12 @@ _BY_MODULE: dict[str, list[Rule]] = {}
 
 
 def rule(
-    *when: Limit | str, kind: Fidelity, phase: Phase = Phase.LOWER, general: bool = False, last: bool = False
+    *when: Limit | str,
+    kind: Fidelity,
+    phase: Phase = Phase.LOWER,
+    general: bool = False,
+    last: bool = False,
+    waives: bool = False,
 ) -> Callable[[NodeFunction], NodeFunction]:
     """Register a function that returns the values to replace a node's outputs, or None to leave the node.
 
@@ -78,13 +86,24 @@ def rule(
     - interpretation: gives a meaning to an invalid or foreign node. The reference gets this repair too.
 
     `general` says that the rule is right for any node of its limits' operators, so that it can serve when the
-    parse check catches one. `last` puts it after the other rules. An output that nothing reads may be left None.
+    parse check catches one. `last` puts it after the other rules. `waives` says that the replacement still breaks
+    the rule's limits, and makes up for it. An output that nothing reads may be left None.
     """
 
     def register(function: NodeFunction) -> NodeFunction:
         ops = tuple(op for entry in when if isinstance(entry, str) for op in entry.split())
         limits = tuple(entry for entry in when if isinstance(entry, Limit))
-        _add(function, kind, phase=phase, ops=ops, limits=limits, general=general, last=last, on_node=function)
+        _add(
+            function,
+            kind,
+            phase=phase,
+            ops=ops,
+            limits=limits,
+            general=general,
+            last=last,
+            waives=waives,
+            on_node=function,
+        )
         return function
 
     return register

@@ -10,25 +10,24 @@ from trtready.target import Target
 
 @dataclass
 class Settings:
-    """`rules` are the rules to use, in order of priority.
-
-    `constants_only` keeps every node that is not constant, for a reference that shares little with the prepared model.
-    `shape_inputs` are the inputs for whose values the user gave a range.
-    `ranges` holds the least and greatest size over all profiles, for the dimensions that the user gave both for.
-    `batch` is the dimension that constant Reshape targets may have baked in, with its size at export or 0.
-    `may_hide_a_batch` is set on meeting a target that only `free_every_batch` would change.
-    `symbolic_batch` leaves a batch that `--dim` fixes to the profile, so that a baked one can still be told apart.
-    `narrowing_allowed` says that the user gave real inputs to check with, or waived the checks.
-    """
+    """The target, the rules, and what the user has said that rules need to know."""
 
     target: Target
     size_limit: int | None = None
+    """The bound on sizes that depend on data, from `--size-limit`."""
     rules: Sequence[Rule] = ()
+    """The rules to use, in order of priority."""
     constants_only: bool = False
+    """Fold nothing but constants, for a reference that shares little with the prepared model."""
     shape_inputs: Collection[str] = ()
+    """The inputs for whose values the user gave a range."""
     ranges: dict[Symbol, tuple[int, int]] = field(default_factory=dict)
+    """The least and greatest size over all profiles, for the dimensions that the user gave both for."""
     batch: tuple[Dim, int] | None = None
+    """The dimension that constant Reshape targets may have baked in, with its size at export or 0."""
     free_every_batch: bool = False
-    may_hide_a_batch: bool = False
+    """Take the batch out of Reshape targets with a -1 too, though these run at any batch."""
     symbolic_batch: bool = False
+    """Leave a batch that `--dim` fixes to the profile, so that a baked one can still be told apart."""
     narrowing_allowed: bool = False
+    """Whether the user gave real inputs to check with, or waived the checks."""

@@ -1,14 +1,16 @@
 """Shapes for operators that have no rule here: ONNX's own inference, or else what the file states."""
 
 import onnx
-from onnx import helper, numpy_helper, shape_inference
+from onnx import checker, helper, numpy_helper, shape_inference
 
+from trtready.errors import BUGS
 from trtready.graph import Model, Node, UnknownRank, Value, schemas
 from trtready.graph.dims import Dim
 from trtready.graph.load import claim_of, container_of
 from trtready.graph.save import write_node
 from trtready.graph.tensor import LARGE
 from trtready.shapes.registry import Out, Unknown
+from trtready.shapes.solver import ShapeError
 
 
 def infer(node: Node, model: Model) -> list[Out]:
@@ -30,7 +32,10 @@ def infer(node: Node, model: Model) -> list[Out]:
         types[name] = helper.make_tensor_type_proto(value.dtype, shape)
         if value.tensor is not None and value.tensor.nbytes < LARGE:
             contents[name] = numpy_helper.from_array(value.tensor.numpy())
-    results = shape_inference.infer_node_outputs(found.schema, proto, types, contents)
+    try:
+        results = shape_inference.infer_node_outputs(found.schema, proto, types, contents)
+    except (shape_inference.InferenceError, checker.ValidationError, *BUGS) as error:  # C++ raises built-in ones too.
+        raise ShapeError(f"has operands or attributes that do not fit together ({error})") from None
     outs = []
     for name in proto.output:
         result = results.get(name, onnx.TypeProto())

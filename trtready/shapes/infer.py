@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from functools import cache
 
-from onnx import AttributeProto, checker, shape_inference
-
+from trtready.errors import BUGS, internal_fault
 from trtready.graph import MOST_ITEMS, Model, Node, Shape, UnknownRank, Value, dims, dtypes, is_random, schemas
 from trtready.graph.dims import Dim, Expr
 from trtready.graph.operators import READS_ONLY_SHAPES
 from trtready.shapes import fallback
+from trtready.shapes.form import check_form
 from trtready.shapes.operators import control, elementwise, indexing, layout, linear, making, windows
 from trtready.shapes.registry import RULES, Out, Sizes, Unknown
 from trtready.shapes.solver import ShapeError, Solver
@@ -17,22 +17,13 @@ FAMILIES = (control, elementwise, indexing, layout, linear, making, windows)
 HEAVIEST = 48
 """An expression with more atoms than this gets a plain name, which keeps the cost of a node constant."""
 
-_MALFORMED = (IndexError, KeyError, TypeError, ValueError, ZeroDivisionError, OverflowError, AttributeError)
-_ATTRIBUTE_KINDS: dict[int, tuple[bool, type | tuple[type, ...]]] = {
-    AttributeProto.INT: (False, int),
-    AttributeProto.INTS: (True, int),
-    AttributeProto.FLOAT: (False, (int, float)),
-    AttributeProto.FLOATS: (True, (int, float)),
-    AttributeProto.STRING: (False, str),
-}
-
 
 def has_rule(op: str) -> bool:
     return op in RULES
 
 
 def infer(node: Node, solver: Solver, model: Model, given: list[Out] | None = None) -> None:
-    """Set the facts, or `node.fault`. `given` stands in for the operator's rule."""
+    """Set the facts about the outputs, or `node.fault` if it is invalid. `given` replaces the shape rule's result."""
     solver.node, node.fault = node, ""
     results: list[Out] = []
     try:
@@ -44,8 +35,8 @@ def infer(node: Node, solver: Solver, model: Model, given: list[Out] | None = No
         pass
     except ShapeError as error:
         node.fault = str(error)
-    except (*_MALFORMED, shape_inference.InferenceError, checker.ValidationError) as error:
-        node.fault = f"has operands or attributes that do not fit together ({error})"
+    except BUGS as error:
+        raise internal_fault(f"the shape rule for {node.op}", error) from error
 
     if node.op in READS_ONLY_SHAPES and not node.fault:
         from_data = node[0].shape is None or any(map(dims.from_data, node[0].dims))
@@ -59,26 +50,6 @@ def infer(node: Node, solver: Solver, model: Model, given: list[Out] | None = No
         if before != (value.dtype, value.shape, value.items, value.container):
             for consumer in value.uses:
                 consumer.dirty = True
-
-
-def check_form(node: Node) -> None:
-    found = schemas.signature(node.op)
-    if found is None or "::" in node.op:
-        return
-    inputs = node.inputs
-    if len(inputs) > found.most_inputs and any(inputs[found.most_inputs :]):
-        raise ShapeError(f"has {len(inputs)} inputs, and takes {found.most_inputs}")
-    for index in found.required_inputs:
-        if index >= len(inputs) or inputs[index] is None:
-            raise ShapeError(f"lacks its input {found.schema.inputs[index].name!r}")
-    for name in found.required_attributes:
-        if name not in node.attrs:
-            raise ShapeError(f"lacks its attribute {name!r}")
-    for name, content in node.attrs.items():
-        many, kinds = _ATTRIBUTE_KINDS.get(found.attributes.get(name, 0), (None, object))
-        first = (content[0] if content else 0) if isinstance(content, tuple) else content
-        if many is not None and (many != isinstance(content, tuple) or not isinstance(first, kinds)):
-            raise ShapeError(f"has the wrong kind of value in its attribute {name!r}")
 
 
 def inherit(old: Value, new: Value, solver: Solver) -> None:

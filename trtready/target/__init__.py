@@ -3,33 +3,41 @@
 The tables only predict the builder: it has the last word, and tests hold the tables to it.
 """
 
-import importlib
-import pkgutil
 from collections.abc import Collection
 from functools import cache
 
-from trtready.graph import Node, UnknownRank
-from trtready.target.limit import ANY, LIMITS, Limit
+from trtready.errors import BUGS, internal_fault
+from trtready.graph import Node, UnknownRank, is_invalid
+from trtready.target import control, layers, operands, operators, parse_check, quantisation, selection, types, windows
+from trtready.target.limit import ANY, Limit, limits_in
+
+FAMILIES = (control, layers, operands, operators, parse_check, quantisation, selection, types, windows)
+"""The modules that declare limits. A node's blockers are listed in this order, and within a module as written."""
 
 
 @cache
 def limits() -> dict[str, Limit]:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
-    return LIMITS
+    """Return every limit by name."""
+    found: dict[str, Limit] = {}
+    for module in FAMILIES:
+        for entry in limits_in(module):
+            assert entry.name not in found, entry.name
+            found[entry.name] = entry
+    return found
 
 
 class Target:
-    """`ignored` names limits not to apply. `misread` holds the nodes that the parse check has caught."""
+    """One TensorRT product, as the limits that it sets. `ignored` names limits not to apply."""
 
     def __init__(self, name: str, ignored: Collection[str] = ()) -> None:
         self.name = name
         self.misread: set[tuple[str, str]] = set()
+        """The nodes that the parse check has caught, each as the user's name for it and an operator."""
         self._limits = [entry for entry in limits().values() if name in entry.targets and entry.name not in ignored]
         self._by_form: dict[tuple[str, frozenset[int]], list[Limit]] = {}
 
     def refusals(self, node: Node) -> tuple[str, ...]:
-        """The names of the limits that the node breaks."""
+        """Return the names of the limits that the node breaks."""
         types = frozenset([value.dtype for value in node.inputs + node.outputs if value])
         entries = self._by_form.get((node.op, types))
         if entries is None:
@@ -39,10 +47,13 @@ class Target:
         broken: tuple[str, ...] = ()
         for entry in entries:
             try:
-                if entry.test(node):
+                if entry.test(node) and entry.name not in node.waived:
                     broken += (entry.name,)
-            except (UnknownRank, LookupError, TypeError, ValueError, AttributeError):
-                continue  # The node is malformed or its shapes unknown, and is blocked for that.
+            except UnknownRank:
+                continue
+            except BUGS as error:
+                if not is_invalid(node):  # A limit may take a valid node for granted. An invalid one blocks anyway.
+                    raise internal_fault(f"the limit {entry.name}", error) from error
         if self.misread and (node.origin[0], node.op) in self.misread:
             broken += ("misread_by_parser",)
         return broken

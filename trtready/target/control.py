@@ -122,7 +122,7 @@ def _changes(initial: Value, before: Value, after: Value) -> bool:
 def early_exit(node: Node) -> bool:
     """This Loop stacks a result on each pass and may stop early, but TensorRT gives the stack its full length."""
     stacks = bool(scan_outputs(node)) and not runs_to_the_end(node)
-    return stacks and "early_exit_stack" not in node.rules and not _has_other_trouble(node)
+    return stacks and not _has_other_trouble(node)
 
 
 def _has_other_trouble(node: Node) -> bool:

@@ -97,7 +97,7 @@ def float_modulo(node: Node) -> bool:
 @limit("Clip", hint="Use Max and then Min.", silent=True)
 def crossed_bounds(node: Node) -> bool:
     """With `min` above `max`, TensorRT gives `min` and ONNX `max`."""
-    low, high = node[1].const, node[2].const
+    low, high = (None if bound is None else bound.const for bound in map(node.optional, (1, 2)))
     return low is not None and high is not None and bool((low > high).any())
 
 
@@ -126,16 +126,17 @@ def dynamic_eye(node: Node) -> bool:
     return node[0].sizes is None
 
 
-@limit("OneHot", hint="Use int64 indices and depth, and float32 or int64 values.")
+@limit("OneHot", hint="Use int64 indices and depth, and float32 or int64 values.", onnxruntime=True)
 def one_hot_types(node: Node) -> bool:
     """ONNX Runtime has a OneHot for only a few combinations of types."""
     return not (node[0].dtype == node[1].dtype == dtypes.INT64 and node[2].dtype in (dtypes.FLOAT, dtypes.INT64))
 
 
-@limit("GatherND Pad ScatterND", hint="Cast the indices to int64.", types=[dtypes.INT32])
+@limit("GatherND Pad ScatterND", hint="Cast the indices to int64.", types=[dtypes.INT32], onnxruntime=True)
 def int32_coordinates(node: Node) -> bool:
     """ONNX Runtime takes only int64 indices here."""
-    return node[3 if node.op == "Pad" else 1].dtype == dtypes.INT32
+    indices = node.optional(3 if node.op == "Pad" else 1)
+    return indices is not None and indices.dtype == dtypes.INT32
 
 
 @limit("ScatterND ScatterElements", hint=_REWRITE)

@@ -39,7 +39,7 @@ def recent_importer(node: Node) -> bool:
     return True
 
 
-@limit("Swish", hint="Write it as a Mul and a Sigmoid.")
+@limit("Swish", hint="Write it as a Mul and a Sigmoid.", onnxruntime=True)
 def no_kernel(node: Node) -> bool:
     """ONNX Runtime has no kernel for this operator, and inlines it in only one opset."""
     return True

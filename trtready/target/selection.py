@@ -34,7 +34,7 @@ def no_suppression(node: Node) -> bool:
 @limit("NonMaxSuppression", only="tensorrt", silent=True, hint="Export one NonMaxSuppression for each class.")
 def picks_by_score(node: Node) -> bool:
     """TensorRT lists an image's picks by score, where ONNX lists them class by class."""
-    return node[1].dims[1] != 1 and "picks_out_of_order" not in node.rules
+    return node[1].dims[1] != 1
 
 
 @limit("RoiAlign", only="rtx", hint=_CLASSIC)

@@ -61,7 +61,12 @@ def _is_native(value: Value) -> bool:
     return value.dtype in BYTES and value.tensor is None and not value.made_by("Cast")
 
 
-@limit(" ".join(_NO_KERNEL_OR_REFUSED), types=REFUSED, hint="Cast the operands to float32 when you export the model.")
+@limit(
+    " ".join(_NO_KERNEL_OR_REFUSED),
+    types=REFUSED,
+    hint="Cast the operands to float32 when you export the model.",
+    onnxruntime=True,
+)
 def operand_type(node: Node) -> bool:
     """TensorRT or ONNX Runtime has no kernel for this operator on this type."""
     dtype = data_of(node).dtype

@@ -23,7 +23,7 @@ def unusual_pooling(node: Node) -> bool:
     )
 
 
-@limit("MaxPool AveragePool LpPool", hint="Use explicit pads, and ceil_mode=0.", silent=True)
+@limit("MaxPool AveragePool LpPool", hint="Use explicit pads, and ceil_mode=0.", silent=True, onnxruntime=True)
 def misplaced_window(node: Node) -> bool:
     """TensorRT keeps a last window that starts in the padding, and ONNX Runtime fails on far-apart windows."""
     attrs, kernel = node.attrs, node.attrs["kernel_shape"]

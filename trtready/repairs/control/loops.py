@@ -107,7 +107,7 @@ def changing_shapes(node: Node, op: Ops) -> list[Value] | None:
     return results
 
 
-@rule(control.early_exit, kind="exact")
+@rule(control.early_exit, kind="exact", waives=True)
 def early_exit_stack(node: Node, op: Ops) -> list[Value]:
     """A Loop stacks results and may stop early, but TensorRT gives the stack its full length. It is cut to the count.
 

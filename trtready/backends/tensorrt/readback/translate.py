@@ -12,6 +12,7 @@ from trtready.backends.tensorrt.readback import arithmetic, movement, transforme
 from trtready.backends.tensorrt.readback.network import Layer, Network, Tensor, Unreadable
 from trtready.backends.tensorrt.readback.regions import Region, find_regions
 from trtready.backends.tensorrt.readback.writer import DECODED, TRANSLATIONS, Shared, Writer, carrier, code
+from trtready.errors import BUGS, MachineError, internal_fault
 
 _OPSET = 21  # ONNX Runtime has no kernels for later versions of the random operators.
 _IR_VERSION = 10
@@ -20,7 +21,23 @@ _PLAIN = ("int32", "int64", "float32", "float16", "bfloat16")
 
 
 def write_model(network: Network, destination: Path) -> None:
-    """Tensors keep their names, in the type that holds them."""
+    """Write a network as an ONNX file, in which tensors keep their names.
+
+    Raise `Unreadable` for a network that has no translation, and `InternalError` for a bug in one.
+    """
+    try:
+        model = _translate(network)
+    except BUGS as error:
+        raise internal_fault("the readback", error) from error
+    if model.ByteSize() > onnx.checker.MAXIMUM_PROTOBUF:
+        raise Unreadable("the parsed network cannot be written: it is over the 2 GB that an ONNX file holds")
+    try:
+        destination.write_bytes(model.SerializeToString())
+    except OSError as error:
+        raise MachineError(f"the parsed network cannot be written: {error.strerror or error}") from None
+
+
+def _translate(network: Network) -> onnx.ModelProto:
     for tensor in network.inputs + network.outputs:
         if tensor.dtype in DECODED:
             raise Unreadable(f"ONNX Runtime cannot take '{tensor.name}', which has type {tensor.dtype}")
@@ -52,11 +69,7 @@ def write_model(network: Network, destination: Path) -> None:
         [_declared(tensor.name, _outside(tensor)) for tensor in network.outputs],
     )
     graph = helper.make_graph(op.nodes, "parsed network", *boundary, shared.initializers, None, root.model.declared)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
-    try:
-        destination.write_bytes(model.SerializeToString())
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise Unreadable(f"the parsed network cannot be written: {error}") from None
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
 
 
 def _outside(tensor: Tensor) -> str:
@@ -124,8 +137,8 @@ class _Scope:
         self.op.label, before = layer.name, len(self.op.nodes)
         try:
             results = TRANSLATIONS[layer.kind](self.op, layer)
-        except (LookupError, TypeError, ValueError) as error:
-            raise layer.unreadable(f"it has an unexpected form ({error!r})") from None
+        except BUGS as error:
+            raise internal_fault(f"the readback of a {layer.kind} layer", error) from error
         last = self.op.nodes[-1] if len(self.op.nodes) > before else None
         self.define(layer.outputs, [results] if isinstance(results, str) else results, last)
 
