@@ -7,6 +7,7 @@ from typing import Any
 from trtready.graph import Node, Value, schemas
 from trtready.repairs.shared import known, plus, single, size
 from trtready.repairs.shared.foreign import adaptive_average, grid_sample, group_norm, in_domains
+from trtready.repairs.shared.forms import check_foreign
 from trtready.repairs.shared.matrices import inverse
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
@@ -34,7 +35,12 @@ class _Call:
     def number(self, name: str, default: Any = None) -> Any:
         if name in self.attrs:
             return self.attrs[name]
-        return default if default is not None and not self.tensor(name) else known(self.op, self[name], name).item()
+        if default is not None and not self.tensor(name):
+            return default
+        content = known(self.op, self[name], name)
+        if content.size != 1:
+            raise Decline(f"its argument {name!r} is not one number")
+        return content.item()
 
 
 def _layer_norm(op: Ops, call: _Call) -> Value:
@@ -126,6 +132,7 @@ def aten_fallback(node: Node, op: Ops) -> Value:
     Known are layer_norm, group_norm, grid_sampler, adaptive_avg_pool, linear, embedding, index_select, pixel_shuffle,
     roll, triu, tril, cumsum, cumprod, inverse, atan2, and common activations and functions of one tensor.
     """
+    check_foreign(node)
     name = node.attrs.get("operator", schemas.split(node.op)[1]).removeprefix("aten::")
     if name not in _OPERATORS:
         raise Decline(f"no standard equal of aten::{name} is known", "Export with a newer opset and no ATen fallback.")

@@ -8,9 +8,11 @@ import numpy as np
 from trtready.graph import Node, Value, dtypes
 from trtready.repairs.shared import fixed, operands, part, plus, size, trailing
 from trtready.repairs.shared.foreign import microsoft
+from trtready.repairs.shared.forms import check_foreign
 from trtready.repairs.shared.quantised import centred, note_emulation
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
+from trtready.shapes.solver import ShapeError
 
 _MASK_FILTER = -10000.0
 _SWAP = (0, 2, 1, 3)
@@ -26,7 +28,9 @@ def _refuse(node: Node, attributes: str = "", inputs: Sequence[int] = ()) -> Non
 
 
 def _heads(op: Ops, x: Value, count: int) -> Value:
-    """From [batch, tokens, width] to [batch, heads, tokens, width of a head]."""
+    """Turn [batch, tokens, width] into [batch, heads, tokens, width of a head]."""
+    if x.rank != 3 or count < 1:
+        raise ShapeError(f"cannot split {list(x.dims)} into {count} heads")
     width = x.dims[2]
     return op.Transpose(op.Reshape(x, [0, 0, count, width // count if isinstance(width, int) else -1]), perm=_SWAP)
 
@@ -59,7 +63,7 @@ def _attend(node: Node, op: Ops, q: Value, k: Value, v: Value, mask: Value | Non
 
 
 def _unmasked(op: Ops, mask: Value, keys: Value, q: Value) -> Value:
-    """A mask holds a flag for each key, or for each row of the batch an end, or ends and then starts."""
+    """Return which keys may be attended to. A mask holds a flag for each key, each row's end, or ends and starts."""
     if mask.rank == 4:
         raise Decline("its mask has four axes")
     if mask.rank > 1:
@@ -78,6 +82,7 @@ def _unmasked(op: Ops, mask: Value, keys: Value, q: Value) -> Value:
 @rule(microsoft("Attention QAttention"), kind="rounding", phase=Phase.MEND)
 def fused_attention(node: Node, op: Ops) -> list[Value]:
     """ONNX Runtime's Attention and QAttention become a projection, two products and a Softmax."""
+    check_foreign(node)
     _refuse(node, "do_rotary past_present_share_buffer")
     if node.op.endswith("QAttention"):
         note_emulation(op)
@@ -99,12 +104,15 @@ def fused_attention(node: Node, op: Ops) -> list[Value]:
 @rule(microsoft("MultiHeadAttention"), kind="rounding", phase=Phase.MEND)
 def multi_head_attention(node: Node, op: Ops) -> list[Value]:
     """ONNX Runtime's MultiHeadAttention becomes two products and a Softmax, with its masks and its cache."""
+    check_foreign(node)
     _refuse(node, inputs=(8, 9))
     query, (_, key, value, biases, mask, bias, past_key, past_value) = node[0], operands(node, 8)
     given = [query, *(x for x in (key, value) if x is not None)]
     if given[-1].rank == 5:
         packed = given.pop()
         given += [op.Reshape(op.Gather(packed, index, axis=3), [0, 0, -1]) for index in range(3 - len(given))]
+    if len(given) != 3:
+        raise ShapeError("lacks its key or its value")
     if biases is not None:
         width = fixed(given[0], 2, "hidden size")
         shifts = part(op, biases, 0, 0, width), part(op, biases, 0, width, 2 * width), part(op, biases, 0, 2 * width)
@@ -118,6 +126,7 @@ def multi_head_attention(node: Node, op: Ops) -> list[Value]:
 @rule(microsoft("GroupQueryAttention"), kind="rounding", phase=Phase.MEND)
 def group_query_attention(node: Node, op: Ops) -> list[Value]:
     """ONNX Runtime's GroupQueryAttention becomes a cache update, a rotary embedding, two products and a Softmax."""
+    check_foreign(node)
     _refuse(node, "k_quant_type v_quant_type sliding_window_cache smooth_softmax", range(11, 17))
     attrs, (_, key, value, past_key, past_value, _, _, cosines, sines, given, bias) = node.attrs, operands(node, 11)
     heads, shared = attrs["num_heads"], attrs["kv_num_heads"]
@@ -150,7 +159,7 @@ def group_query_attention(node: Node, op: Ops) -> list[Value]:
 
 
 def _cached(op: Ops, past: Value, new: Value, starts: Value, places: Value, total: Value) -> Value:
-    """The past up to each row's start, the new entries, and zeros. A cache that has room does not grow."""
+    """Return the new cache: the past up to each row's start, the new entries, and zeros. It grows only if full."""
     length = size(op, past, 2)
     kept = op.Where(op.Less(trailing(op, op.arange(length), 1), trailing(op, starts, 2)), past, 0)
     grown = op.Pad(kept, [0, op.Max(op.Sub(total, length), 0)], None, [2])
@@ -166,14 +175,13 @@ def _rotated(op: Ops, x: Value, cosines: Value, sines: Value, positions: Value, 
 @rule(microsoft("RotaryEmbedding"), kind="rounding", phase=Phase.MEND)
 def fused_rotary_embedding(node: Node, op: Ops) -> Value:
     """ONNX Runtime's RotaryEmbedding becomes the standard one."""
+    check_foreign(node)
     _refuse(node, "is_packed_batching")
-    x, positions, cosines, sines = node
+    x, positions, cosines, sines = list(node)[:4]
     count = node.attrs.get("num_heads")
-    heads = (
-        x
-        if x.rank == 4
-        else _heads(op, x, count or fixed(x, 2, "hidden size") // (2 * fixed(cosines, 1, "rotary width")))
-    )
+    heads = x
+    if x.rank == 3:
+        heads = _heads(op, x, count or fixed(x, 2, "hidden size") // (2 * fixed(cosines, 1, "rotary width")))
     if positions.rank < 2:
         positions = op.Add(positions, op.arange(size(op, heads, 2)))
     positions = op.Expand(positions, [size(op, heads, 0), size(op, heads, 2)])

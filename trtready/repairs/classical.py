@@ -4,9 +4,10 @@ import numpy as np
 
 from trtready.graph import Model, Node, Value, dtypes, schemas
 from trtready.repairs.shared import fixed, part, size
-from trtready.repairs.shared.scores import classical, features, labels, table, transformed
+from trtready.repairs.shared.scores import classical, features, labels, required, table, transformed
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, model_rule, rule
+from trtready.shapes.solver import ShapeError
 
 _PREPARING = "ArrayFeatureExtractor Binarizer FeatureVectorizer Imputer Normalizer OneHotEncoder Scaler"
 
@@ -33,20 +34,23 @@ def feature_preparation(node: Node, op: Ops) -> Value | None:
         case "Binarizer":
             return op.cast(op.Greater(x, attrs.get("threshold", 0.0)), x.dtype)
         case "FeatureVectorizer":
+            if len(attrs.get("inputdimensions", ())) != len(list(node)):
+                raise ShapeError("does not give a width for each input")
             parts = zip((op.Flatten(features(op, value)) for value in node), attrs["inputdimensions"], strict=True)
             return op.Concat(*(op.Pad(v, [0, 0, 0, op.Sub(width, size(op, v, 1))]) for v, width in parts), axis=1)
         case "Imputer":
             kind = "float" if x.dtype in dtypes.FLOATS else "int64"
             missing = attrs.get(f"replaced_value_{kind}", 0)
-            return op.Where(
-                op.IsNaN(x) if np.isnan(missing) else op.Equal(x, missing), attrs[f"imputed_value_{kind}s"], x
-            )
+            is_missing = op.IsNaN(x) if np.isnan(missing) else op.Equal(x, missing)
+            return op.Where(is_missing, required(node, f"imputed_value_{kind}s"), x)
         case "Normalizer":
             x = op.cast(x, dtypes.FLOAT)
             (norm,) = op.multi(f"Reduce{attrs.get('norm', 'MAX').capitalize()}", 1, x, [-1])
             return op.Div(x, op.Where(op.Equal(norm, 0), 1, norm))
         case "OneHotEncoder":
-            return op.cast(op.Equal(op.Unsqueeze(op.cast(x, dtypes.INT64), [-1]), attrs["cats_int64s"]), dtypes.FLOAT)
+            return op.cast(
+                op.Equal(op.Unsqueeze(op.cast(x, dtypes.INT64), [-1]), required(node, "cats_int64s")), dtypes.FLOAT
+            )
     x = x if x.dtype == dtypes.DOUBLE else op.cast(x, dtypes.FLOAT)
     return op.cast(op.Mul(op.Sub(x, attrs.get("offset", 0.0)), attrs.get("scale", 1.0)), dtypes.FLOAT)
 
@@ -60,17 +64,14 @@ def numeric_labels(node: Node, op: Ops) -> Value | None:
     )
     if not keys.size or not values.size or {keys.dtype.kind, values.dtype.kind} - set("if"):
         return None
-    dtype = (
-        dtypes.from_numpy(values.dtype)
-        if "values_tensor" in node.attrs
-        else {"i": dtypes.INT64, "f": dtypes.FLOAT}[values.dtype.kind]
-    )
-    default = table(
-        node,
-        "default_tensor",
-        "default_int64" if values.dtype.kind == "i" else "default_float",
-        default=-1 if values.dtype.kind == "i" else 0.0,
-    )
+    if keys.shape != values.shape:
+        raise ShapeError(f"has {keys.size} keys and {values.size} values")
+    if values.dtype.kind == "i":
+        dtype, default = dtypes.INT64, table(node, "default_tensor", "default_int64", default=-1)
+    else:
+        dtype, default = dtypes.FLOAT, table(node, "default_tensor", "default_float", default=0.0)
+    if "values_tensor" in node.attrs:
+        dtype = dtypes.from_numpy(values.dtype)
     order = np.argsort(keys, kind="stable")
     place, found = _search(op, x, op.constant(keys[order], x.dtype))
     result = op.Where(
@@ -93,7 +94,7 @@ def linear_model(node: Node, op: Ops) -> Value | list[Value]:
     """A linear classifier or regressor becomes a Gemm, with its transform and its choice of label."""
     x, intercepts = features(op, node[0]), table(node, "intercepts", default=[0.0])
     classifies, transform = node.op.endswith("Classifier"), node.attrs.get("post_transform", "NONE")
-    weights = table(node, "coefficients").reshape(len(intercepts) if classifies else node.attrs.get("targets", 1), -1)
+    weights = _rows(node, "coefficients", len(intercepts) if classifies else node.attrs.get("targets", 1))
     scores = op.Gemm(x, op.constant(weights, dtypes.FLOAT), op.constant(intercepts, dtypes.FLOAT), transB=1)
     if not classifies:
         return transformed(op, scores, transform)
@@ -102,13 +103,24 @@ def linear_model(node: Node, op: Ops) -> Value | list[Value]:
     return [op.Gather(labels(node, op), op.ArgMax(scores, axis=1, keepdims=0)), transformed(op, scores, transform)]
 
 
+def _rows(node: Node, name: str, count: int) -> np.ndarray:
+    """Return a flat attribute as a matrix of `count` rows."""
+    flat = table(node, name)
+    if count < 1 or not flat.size or flat.size % count:
+        raise ShapeError(f"has {flat.size} numbers in its attribute {name!r}, for {count} rows")
+    return flat.reshape(count, -1)
+
+
 @rule(classical("SVMRegressor"), kind="rounding", phase=Phase.MEND)
 def support_vector_regressor(node: Node, op: Ops) -> Value:
     """A support vector regressor, or one-class detector, becomes its kernel and a weighted sum."""
     x, attrs = features(op, node[0]), node.attrs
     if attrs.get("n_supports"):
-        vectors = table(node, "support_vectors").reshape(attrs["n_supports"], -1).astype(np.float32)
-        gamma, shift, degree = attrs.get("kernel_params") or (0.0, 0.0, 0.0)
+        vectors = _rows(node, "support_vectors", attrs["n_supports"]).astype(np.float32)
+        parameters = attrs.get("kernel_params") or (0.0, 0.0, 0.0)
+        if len(parameters) != 3:
+            raise ShapeError(f"has {len(parameters)} kernel parameters, and takes 3")
+        gamma, shift, degree = parameters
         match attrs.get("kernel_type", "LINEAR"):
             case "RBF":
                 x = op.Exp(op.Mul(op.ReduceSumSquare(op.Sub(op.Unsqueeze(x, [1]), vectors), [2], keepdims=0), -gamma))
@@ -118,7 +130,9 @@ def support_vector_regressor(node: Node, op: Ops) -> Value:
                 x = op.Tanh(op.Add(op.Mul(op.MatMul(x, vectors.T), gamma), shift))
             case _:
                 x = op.MatMul(x, vectors.T)
-    scores = op.Add(op.MatMul(x, op.constant(table(node, "coefficients")[:, None], dtypes.FLOAT)), attrs["rho"][0])
+    scores = op.Add(
+        op.MatMul(x, op.constant(table(node, "coefficients")[:, None], dtypes.FLOAT)), required(node, "rho")[0]
+    )
     return op.Where(op.Greater(scores, 0), 1.0, -1.0) if attrs.get("one_class") else scores
 
 
@@ -129,8 +143,12 @@ def n_gram_counts(node: Node, op: Ops) -> Value | None:
     if "pool_int64s" not in attrs:
         return None
     x, pool, columns = features(op, node[0], dtypes.INT64), table(node, "pool_int64s"), table(node, "ngram_indexes")
+    by_length = list(enumerate(np.split(pool, attrs["ngram_counts"][1:]), 1))
+    listed = sum(len(grams) // n for n, grams in by_length)
+    if not 0 < listed <= len(columns) or any(len(grams) % n for n, grams in by_length):
+        raise ShapeError("has a pool of n-grams that does not fit their counts and indexes")
     width, length, done, hits = int(columns.max()) + 1, size(op, x, 1), 0, []
-    for n, grams in enumerate(np.split(pool, attrs["ngram_counts"][1:]), 1):
+    for n, grams in by_length:
         own, done = columns[done : done + len(grams) // n], done + len(grams) // n
         if len(grams) and attrs["min_gram_length"] <= n <= attrs["max_gram_length"]:
             for gap in range(1, attrs["max_skip_count"] + 2 if n > 1 else 2):

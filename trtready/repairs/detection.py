@@ -5,6 +5,7 @@ from trtready.graph.control import ENDLESS
 from trtready.repairs.shared import operands, part, size
 from trtready.repairs.shared.boxes import RoiPooling, suppress
 from trtready.repairs.shared.foreign import in_domains
+from trtready.repairs.shared.forms import check_foreign
 from trtready.repairs.shared.selecting import running_total
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
@@ -16,7 +17,7 @@ def missing_suppression(node: Node, op: Ops) -> Value:
     """TensorRT for RTX cannot build NonMaxSuppression. A Loop picks the best box and strikes out those under it.
 
     All images and classes go at once, so there are as many passes as one class has picks, and memory is linear in
-    the boxes. Of equal scores the first box wins. This form builds, and has not yet run on a GPU.
+    the boxes. Of equal scores the first box wins.
     """
     _, _, most, overlap, least = operands(node, 5)
     most = most or op.constant(0)
@@ -67,7 +68,6 @@ def missing_roi_align(node: Node, op: Ops) -> Value:
     """TensorRT for RTX has no RoiAlign. The four pixels around each sample are gathered, weighted and pooled.
 
     With a sampling ratio of 0 the count of samples depends on the box, and a Loop takes one on each pass.
-    This form builds, and has not yet run on a GPU.
     """
     aligned = node.attrs.get("coordinate_transformation_mode", "half_pixel") == "half_pixel"
     return _pooling(node, op, aligned, node.attrs.get("mode", "avg"))(node[0], node[1], node[2])
@@ -88,6 +88,7 @@ def default_sampling_ratio(node: Node, op: Ops) -> list[Value]:
 @rule(in_domains(". mmcv mmdeploy", "MMCVRoiAlign"), kind="interpretation", phase=Phase.MEND)
 def mmcv_roi_align(node: Node, op: Ops) -> Value:
     """mmcv's RoiAlign needs its plugin library. It becomes the standard one, or in max mode a formula."""
+    check_foreign(node)
     x, rois = node[0], node[1]
     boxes, images = part(op, rois, 1, 1), op.cast(op.Gather(rois, 0, axis=1), dtypes.INT64)
     pooling = _pooling(node, op, bool(node.attrs.get("aligned", 1)), "peak")
@@ -108,6 +109,7 @@ def mmcv_roi_align(node: Node, op: Ops) -> Value:
 @rule("mmcv::NonMaxSuppression", kind="interpretation", phase=Phase.MEND)
 def mmcv_suppression(node: Node, op: Ops) -> Value:
     """mmcv's NonMaxSuppression over one list of boxes needs its plugin library. It becomes the standard one."""
+    check_foreign(node)
     boxes, scores, offset = node[0], node[1], node.attrs.get("offset", 0)
     if boxes.rank != 2 or dims.differ(boxes.dims[1], 4):
         raise Decline("this form of it pads its output as only its plugin does", "Export for ONNX Runtime instead.")

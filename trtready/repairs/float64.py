@@ -164,6 +164,8 @@ def _is_input(x: Value, model: Model, steps: int) -> bool:
     if node is None:
         declared = model.declared.get(x.name) if x.tensor is None else None
         return declared is not None and declared.type.tensor_type.elem_type == dtypes.DOUBLE
+    if node.fault:
+        return False
     scaled = node.op in ("Mul", "Div") and node[1].tensor is not None
     passes = scaled or node.op in _SELECTING or node.op in ("Cast", "ReduceMean")
     return steps > 0 and passes and _is_input(types.data_of(node), model, steps - 1)

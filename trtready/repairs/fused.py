@@ -3,9 +3,11 @@
 from trtready.graph import Node, Value, dtypes, schemas
 from trtready.repairs.shared import moved, operands, plus, single, size, trailing
 from trtready.repairs.shared.foreign import group_norm, microsoft
+from trtready.repairs.shared.forms import check_foreign
 from trtready.repairs.shared.matrices import inverse
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Phase, rule
+from trtready.shapes.solver import ShapeError
 
 _NORM_EPSILON = 1e-12
 
@@ -13,6 +15,7 @@ _NORM_EPSILON = 1e-12
 @rule(microsoft("Gelu BiasGelu FastGelu QuickGelu BiasSplitGelu GemmFastGelu"), kind="rounding", phase=Phase.MEND)
 def fused_gelu(node: Node, op: Ops) -> Value:
     """One of ONNX Runtime's Gelu operators becomes the standard Gelu, after its bias."""
+    check_foreign(node)
     x, name = node[0], schemas.split(node.op)[1]
     if name == "QuickGelu":
         return op.Mul(x, op.Sigmoid(op.Mul(x, node.attrs.get("alpha", 1.702))))
@@ -31,6 +34,7 @@ def fused_gelu(node: Node, op: Ops) -> Value:
 )
 def fused_normalisation(node: Node, op: Ops) -> list[Value | None]:
     """ONNX Runtime's skip and simplified normalisations become LayerNormalization or RMSNormalization."""
+    check_foreign(node)
     x, attrs = node[0], node.attrs
     if "Skip" not in node.op:
         scale = op.cast(node[1], x.dtype)
@@ -46,6 +50,7 @@ def fused_normalisation(node: Node, op: Ops) -> list[Value | None]:
 @rule(microsoft("EmbedLayerNormalization"), kind="rounding", phase=Phase.MEND)
 def fused_embedding(node: Node, op: Ops) -> list[Value]:
     """ONNX Runtime's EmbedLayerNormalization becomes lookups, a LayerNormalization and a count of tokens."""
+    check_foreign(node)
     ids, (_, segments, _, _, segment_table, _, _, mask, positions) = node[0], operands(node, 9)
     total = op.Add(op.Gather(node[2], ids), op.Gather(node[3], positions or op.arange(size(op, ids, 1))))
     if segments and segment_table:
@@ -64,6 +69,7 @@ def fused_embedding(node: Node, op: Ops) -> list[Value]:
 @rule(microsoft("GroupNorm SkipGroupNorm"), kind="rounding", phase=Phase.MEND)
 def fused_group_norm(node: Node, op: Ops) -> list[Value]:
     """ONNX Runtime's GroupNorm, from optimised diffusion models, becomes GroupNormalization and its activation."""
+    check_foreign(node)
     attrs, (_, _, _, skip, bias) = node.attrs, operands(node, 5)
     last = attrs.get("channels_last", 1)
     x = moved(op, node[0], -1, 1) if last else node[0]
@@ -79,15 +85,17 @@ def fused_group_norm(node: Node, op: Ops) -> list[Value]:
 @rule(microsoft("FusedConv FusedGemm NhwcConv"), kind="rounding", phase=Phase.MEND)
 def fused_activation(node: Node, op: Ops) -> Value:
     """ONNX Runtime's FusedConv, NhwcConv and FusedGemm become a Conv or Gemm, and the activation after it."""
+    check_foreign(node)
     own = {name: content for name, content in node.attrs.items() if not name.startswith("activation")}
     if node.op.endswith("NhwcConv"):
         return moved(op, op.Conv(moved(op, node[0], -1, 1), moved(op, node[1], -1, 1), node.optional(2), **own), 1, -1)
-    result = plus(
-        op, op.multi("Conv" if node.op.endswith("Conv") else "Gemm", 1, *operands(node, 3), **own)[0], node.optional(3)
-    )
+    product = op.multi("Conv" if node.op.endswith("Conv") else "Gemm", 1, *operands(node, 3), **own)[0]
+    result = plus(op, product, node.optional(3))
     name, numbers = node.attrs.get("activation"), node.attrs.get("activation_params", ())
     if not name:
         return result
+    if not isinstance(name, str):
+        raise ShapeError("has an activation that is not a name")
     if name == "Clip":
         return op.Clip(result, *numbers)
     given = {key: node.attrs.get(f"activation_{key}") for key in ("alpha", "beta", "gamma")}
@@ -99,8 +107,9 @@ def fused_activation(node: Node, op: Ops) -> Value:
 @rule(microsoft("FusedMatMul TransposeMatMul"), kind="rounding", phase=Phase.MEND)
 def fused_matmul(node: Node, op: Ops) -> Value:
     """ONNX Runtime's FusedMatMul becomes its transposes, a MatMul and its factor."""
+    check_foreign(node)
     sides = []
-    for side, value in zip("AB", node, strict=True):
+    for side, value in zip("AB", node, strict=False):
         value = moved(op, value, 0, -2) if node.attrs.get(f"transBatch{side}") else value
         sides.append(moved(op, value, -1, -2) if node.attrs.get(f"trans{side}") and value.rank > 1 else value)
     return op.Mul(op.MatMul(*sides), node.attrs.get("alpha", 1.0))
@@ -118,6 +127,7 @@ def nonstandard_twin(node: Node, op: Ops) -> Value | list[Value]:
     These are Affine, BiasAdd, BiasDropout, BiasSoftmax, CDist, Crop, DynamicSlice, ExpandDims, ImageScaler, Inverse
     (up to 32 rows), ParametricSoftplus, Scale and ScaledTanh, and its own GatherND, GridSample, Pad, Range and Trilu.
     """
+    check_foreign(node)
     x, attrs, name = node[0], node.attrs, schemas.split(node.op)[1]
     match name:
         case "Affine":
@@ -135,6 +145,8 @@ def nonstandard_twin(node: Node, op: Ops) -> Value | list[Value]:
             squares = op.ReduceSumSquare(op.Sub(op.Unsqueeze(a, [1]), b), [2], keepdims=0)
             return op.cast(op.Sqrt(squares) if attrs.get("metric") == "euclidean" else squares, x.dtype)
         case "Crop":
+            if len(attrs["border"]) != 4:
+                raise ShapeError("has a border that is not four numbers")
             left, top, right, bottom = attrs["border"]
             if "scale" in attrs:
                 return op.Slice(x, [top, left], [top + attrs["scale"][0], left + attrs["scale"][1]], [2, 3])

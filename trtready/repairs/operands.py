@@ -204,6 +204,6 @@ def squeeze_without_axes(node: Node, op: Ops) -> Value | None:
 def unflattened_gemm(node: Node, op: Ops) -> list[Value] | None:
     """A Gemm reads a feature map that is not flattened, as Caffe's fully connected layer does. It gets a Flatten."""
     a, b = node[0], node[1]
-    if a.rank <= 2 or node.attrs.get("transA") or a.dims[-1] == b.dims[node.attrs.get("transB", 0)]:
+    if a.rank <= 2 or b.rank != 2 or node.attrs.get("transA") or a.dims[-1] == b.dims[bool(node.attrs.get("transB"))]:
         return None
     return op.redo(node, [op.Flatten(a), *node.inputs[1:]]) if isinstance(a.dims[-1], int) else None

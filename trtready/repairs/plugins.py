@@ -3,9 +3,11 @@
 from trtready.graph import Node, Value, dtypes, schemas
 from trtready.repairs.shared import doubling, fixed, operands, part, reshaped, size, trailing
 from trtready.repairs.shared.foreign import adaptive_average, grid_sample, in_domains
+from trtready.repairs.shared.forms import check_foreign
 from trtready.repairs.shared.windows import taps
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Phase, rule
+from trtready.shapes.solver import ShapeError
 
 _DOMAINS = ". mmcv mmdeploy"
 _OWN = "AdaptiveAvgPool2d GatherTopk MMCVCornerPool Mark TRTBicubicInterpolate TRTInstanceNormalization "
@@ -19,6 +21,7 @@ def plugin_with_standard_equal(node: Node, op: Ops) -> Value:
     These are grid_sampler, the instance normalisations, TRTBicubicInterpolate, adaptive average pooling, GatherTopk,
     MMCVCornerPool, ScatterND and Mark.
     """
+    check_foreign(node)
     x, attrs = node[0], node.attrs
     match schemas.split(node.op)[1]:
         case "grid_sampler":
@@ -31,6 +34,8 @@ def plugin_with_standard_equal(node: Node, op: Ops) -> Value:
             scales = op.constant([1.0, 1.0, *attrs["scale_factor"]])
             return op.Resize(x, None, scales, mode="cubic", coordinate_transformation_mode=mode)
         case "AdaptiveAvgPool2d" | "adaptive_avg_pool2d":
+            if node.optional(1) is None and "output_size" not in attrs:
+                raise ShapeError("lacks its output size")
             return adaptive_average(op, x, node.optional(1) or op.constant(attrs["output_size"]))
         case "GatherTopk":
             return op.GatherND(x, trailing(op, op.cast(node[1], dtypes.INT64), 1), batch_dims=node[1].rank - 1)
@@ -43,6 +48,8 @@ def plugin_with_standard_equal(node: Node, op: Ops) -> Value:
 
 def _corner_pool(op: Ops, x: Value, mode: int) -> Value:
     """A running maximum towards the top, the bottom, the left or the right."""
+    if mode not in range(4):
+        raise ShapeError(f"has the mode {mode!r}, and takes 0 to 3")
     axis, direction = 2 + mode // 2, -1 if mode % 2 else 1
     length = size(op, x, axis)
 
@@ -55,6 +62,7 @@ def _corner_pool(op: Ops, x: Value, mode: int) -> Value:
 @rule(in_domains(_DOMAINS, "MMCVDeformConv2d MMCVModulatedDeformConv2d"), kind="interpretation", phase=Phase.MEND)
 def plugin_deformable_convolution(node: Node, op: Ops) -> Value:
     """mmcv's deformable convolutions become the standard DeformConv."""
+    check_foreign(node)
     attrs, (x, offsets, *rest) = node.attrs, operands(node, 5)
     mask, weights, bias = rest if "Modulated" in node.op else (None, rest[0], None)
 
@@ -79,7 +87,8 @@ def plugin_deformable_convolution(node: Node, op: Ops) -> Value:
 @rule(in_domains(_DOMAINS, "MMCVMultiScaleDeformableAttention"), kind="interpretation", phase=Phase.MEND)
 def plugin_deformable_attention(node: Node, op: Ops) -> Value:
     """mmcv's multi-scale deformable attention becomes one GridSample for each level, and a weighted sum."""
-    values, shapes, starts, locations, weights = node
+    check_foreign(node)
+    values, shapes, starts, locations, weights = list(node)[:5]
     heads, width = fixed(values, 2, "number of heads"), fixed(values, 3, "head size")
     maps, shapes = op.Transpose(values, perm=[0, 2, 3, 1]), op.cast(shapes, dtypes.INT64)
     grids = op.Sub(op.Mul(op.Transpose(locations, perm=[3, 0, 2, 1, 4, 5]), 2), 1)

@@ -115,7 +115,7 @@ def integer_product(node: Node, op: Ops) -> Value:
     def apply(numbers: Value) -> Value:
         return op.Conv(numbers, weights, **node.attrs) if convolves else op.MatMul(numbers, weights)
 
-    if all(reader.op == "Cast" and reader.attrs["to"] in dtypes.FLOATS for reader in node.output.consumers()):
+    if all(reader.op == "Cast" and reader.attrs.get("to") in dtypes.FLOATS for reader in node.output.consumers()):
         return op.cast(apply(x), dtypes.INT32)
     summed = weights.dims[1:] if convolves else x.dims[-1:]
     return exact_sums(op, x, math.prod(dim if isinstance(dim, int) else math.inf for dim in summed), apply)

@@ -6,9 +6,11 @@ from trtready.graph import Node, Value, dtypes, schemas
 from trtready.graph.dtypes import Array
 from trtready.repairs.shared import derived, known, moved, operands, plus, reshaped, size
 from trtready.repairs.shared.foreign import microsoft
+from trtready.repairs.shared.forms import check_foreign
 from trtready.repairs.shared.quantised import centred, note_emulation, quantise_dynamically, stored
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
+from trtready.shapes.solver import ShapeError
 
 _BETWEEN = (
     "QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul "
@@ -19,12 +21,15 @@ _BETWEEN = (
 @rule(microsoft(_BETWEEN + " QuantizeLinear DequantizeLinear"), kind="rounding", phase=Phase.MEND)
 def quantised_operator(node: Node, op: Ops) -> Value | list[Value]:
     """A QLinear operator of ONNX Runtime becomes the float operator between DequantizeLinear and QuantizeLinear."""
+    check_foreign(node)
     name, attrs, inputs = schemas.split(node.op)[1].removeprefix("QLinear"), dict(node.attrs), list(node.inputs)
     if name.endswith("uantizeLinear"):
         return op.multi(name, 1, *inputs, **attrs)
     plain = [inputs.pop(0)] if name == "Where" else []
     inputs += [None] * ((2 - len(inputs)) % 3)
     (scale, zero), triples = (inputs[:2], inputs[2:]) if name == "Concat" else (inputs[-2:], inputs[:-2])
+    if not triples:
+        raise ShapeError("lacks its quantised input")
     real = [op.DequantizeLinear(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
     last = attrs.pop("channels_last", 0)
     if last:
@@ -41,18 +46,18 @@ def quantised_operator(node: Node, op: Ops) -> Value | list[Value]:
 @rule(microsoft("DynamicQuantizeMatMul MatMulIntegerToFloat QGemm"), kind="rounding", phase=Phase.MEND)
 def quantised_product(node: Node, op: Ops) -> Value:
     """ONNX Runtime's quantised matrix products are computed on whole numbers in float32, with no int8 speed."""
+    check_foreign(node)
     note_emulation(op)
     if node.op.endswith("QGemm"):
         return _quantised_gemm(node, op)
     a_zero: Value | None
     if node.op.endswith("ToFloat"):
-        a, a_scale, b_scale, (*_, a_zero, b_zero, bias) = node[0], node[2], node[3], operands(node, 7)
+        a, a_scale, b_scale = node[0], node[2], node[3]
+        a_zero, b_zero, bias = operands(node, 7)[4:]
     else:
-        (a, a_scale, a_zero), b_scale, (*_, b_zero, bias) = (
-            quantise_dynamically(op, node[0]),
-            node[2],
-            operands(node, 5),
-        )
+        a, a_scale, a_zero = quantise_dynamically(op, node[0])
+        b_scale = node[2]
+        b_zero, bias = operands(node, 5)[3:]
     sums = op.MatMul(centred(op, a, a_zero), centred(op, node[1], b_zero))
     scale = op.Mul(op.cast(a_scale, dtypes.FLOAT), op.cast(b_scale, dtypes.FLOAT))
     return plus(op, op.cast(op.Mul(sums, scale), b_scale.dtype), bias)
@@ -74,6 +79,7 @@ def quantised_lstm(node: Node, op: Ops) -> list[Value]:
 
     Its activations are no longer rounded to 8 bits, so the results move by about that rounding.
     """
+    check_foreign(node)
     weights = []
     for index, scale, zero in ((1, node[8], node[9]), (2, node[10], node[11])):
         scale, zero = (op.Reshape(value, [size(op, node[index], 0), 1, -1]) for value in (scale, zero))
@@ -90,7 +96,11 @@ def _unpacked(packed: Array, bits: int) -> Array:
 
 def _offsets(op: Ops, zeros: Value, scales: Array, bits: int) -> Array:
     """How far each block's zero point lies from the middle, in real units."""
-    numbers = known(op, zeros, "zero points").reshape(len(scales), -1)
+    numbers = known(op, zeros, "zero points")
+    each = 8 // bits if zeros.dtype == dtypes.UINT8 else 1
+    if scales.ndim != 2 or not scales.size or numbers.size % len(scales) or numbers.size * each < scales.size:
+        raise ShapeError("has zero points that do not fit its scales")
+    numbers = numbers.reshape(len(scales), -1)
     steps = _unpacked(numbers, bits) if zeros.dtype == dtypes.UINT8 else numbers.astype("f") - (1 << bits - 1)
     return np.asarray(steps[:, : scales.shape[1]] * scales)
 
@@ -98,13 +108,17 @@ def _offsets(op: Ops, zeros: Value, scales: Array, bits: int) -> Array:
 @rule(microsoft("MatMulNBits"), kind="rounding", phase=Phase.MEND)
 def packed_weights(node: Node, op: Ops) -> Value:
     """ONNX Runtime's MatMulNBits becomes a MatMul on 4-bit or 8-bit weights that TensorRT dequantises in blocks."""
+    check_foreign(node)
     x, attrs, (_, _, _, zeros, groups, bias) = node[0], node.attrs, operands(node, 6)
     bits, block, depth, width = attrs.get("bits", 4), attrs["block_size"], attrs["K"], attrs["N"]
     if groups is not None or attrs.get("weight_prepacked") or bits not in (2, 4, 8) or node[1].tensor is None:
         raise Decline("its weights are reordered, not constant, or not of 2, 4 or 8 bits")
     blocks = -(-depth // block)
     dtype, shape = dtypes.INT8 if bits == 8 else dtypes.INT4, (blocks * block, width)
-    scales = known(op, node[2], "scales").reshape(width, blocks)
+    scales = known(op, node[2], "scales")
+    if scales.size != width * blocks or node[1].tensor.size * 8 != width * blocks * block * bits:
+        raise ShapeError(f"has weights or scales that do not fit K={depth}, N={width} and its blocks")
+    scales = scales.reshape(width, blocks)
 
     def turned(packed: Array) -> Array:
         """TensorRT takes only positive scales, and q times a negative one is (1 + ~q) times its size."""
@@ -127,6 +141,7 @@ def packed_weights(node: Node, op: Ops) -> Value:
 @rule(microsoft("GatherBlockQuantized"), kind="rounding", phase=Phase.MEND)
 def packed_table(node: Node, op: Ops) -> Value:
     """ONNX Runtime's GatherBlockQuantized becomes a Gather from a table that is dequantised in blocks."""
+    check_foreign(node)
     table, scales, zeros, attrs = node[0], node[2], node.optional(3), node.attrs
     axis, block, bits = attrs.get("quantize_axis", 1), attrs.get("block_size", 128), attrs.get("bits", 4)
     if table.dtype != dtypes.UINT8:

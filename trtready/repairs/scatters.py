@@ -18,6 +18,8 @@ def reducing_scatter(node: Node, op: Ops) -> Value:
     The updates are sorted by target, combined in runs, and written once. That takes memory in proportion to the
     updates, and a number of passes that grows with the logarithm of their count.
     """
+    if node.attrs["reduction"] not in _COMBINERS:
+        raise Decline(f"its reduction {node.attrs['reduction']!r} is not one that ONNX defines")
     data, indices, updates = single(op, node[0]), op.cast(node[1], dtypes.INT64), single(op, node[2])
     depth = fixed(indices, -1, "index length") if node.op == "ScatterND" else data.rank
     targets = op.constant(0)

@@ -12,8 +12,7 @@ from trtready.target import selection
 def missing_non_zero(node: Node, op: Ops) -> Value:
     """TensorRT for RTX has no NonZero. A running sum gives each hit a slot, and its position is scattered there.
 
-    The list is then cut to the count of hits, so the engine waits for that count once. This form builds,
-    and has not yet run on a GPU.
+    The list is then cut to the count of hits, so the engine waits for that count once.
     """
     x = node[0]
     positions = hits(op, flat(op, as_mask(op, x)))
@@ -33,7 +32,6 @@ def missing_unique(node: Node, op: Ops) -> list[Value]:
     """TensorRT has no Unique. The elements are sorted, and those that differ from their neighbour are kept.
 
     The sort is a Loop of about log2(n)^2 / 2 passes, and is exact for any length and for 64-bit integers.
-    This form builds, and has not yet run on a GPU.
     """
     x, axis = (node[0], node.attrs["axis"]) if "axis" in node.attrs else (flat(op, node[0]), 0)
     rows = op.cast(x, dtypes.INT32) if x.dtype == dtypes.BOOL else x

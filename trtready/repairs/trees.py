@@ -7,9 +7,10 @@ import numpy as np
 from trtready.graph import Node, Value, dtypes
 from trtready.graph.dtypes import Array
 from trtready.repairs.shared import size
-from trtready.repairs.shared.scores import classical, features, labels, table, transformed
+from trtready.repairs.shared.scores import classical, features, labels, required, table, transformed
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
+from trtready.shapes.solver import ShapeError
 
 _MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ")
 _EQUAL, _UNEQUAL, _MEMBER = 4, 5, 6
@@ -18,10 +19,11 @@ _IS_TRUE = np.array([[1, 1, 0], [1, 0, 0], [0, 1, 1], [0, 0, 1], [0, 1, 0], [1, 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 _DEEPEST = 256
+_MISSING = "nodes_missing_value_tracks_true"
 
 
 class _Forest(NamedTuple):
-    """One entry for each node. A leaf is its own child, and `votes` holds a leaf, a target and a weight per column."""
+    """The nodes of all trees, as columns with one entry for each node. A leaf is its own child."""
 
     roots: Array
     feature: Array
@@ -31,6 +33,7 @@ class _Forest(NamedTuple):
     no: Array
     missing_is_true: Array
     votes: tuple[Array, Array, Array]
+    """A leaf, a target and a weight for each vote."""
 
 
 @rule(classical("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor"), kind="rounding", phase=Phase.MEND)
@@ -39,16 +42,14 @@ def tree_ensemble(node: Node, op: Ops) -> Value | list[Value]:
     attrs = node.attrs
     x = features(op, node[0], dtypes.DOUBLE if node[0].dtype == dtypes.DOUBLE else dtypes.FLOAT)
     if "tree_roots" in attrs:
-        aggregate, transform = (
-            _AGGREGATES[attrs.get("aggregate_function", 1)],
-            _TRANSFORMS[attrs.get("post_transform", 0)],
-        )
-        scores = _scores(op, x, _indexed_forest(node), attrs["n_targets"], aggregate, x.dtype)
+        aggregate = _chosen(node, "aggregate_function", 1, _AGGREGATES)
+        transform = _chosen(node, "post_transform", 0, _TRANSFORMS)
+        scores = _scores(op, x, _indexed_forest(node), required(node, "n_targets"), aggregate, x.dtype)
         return op.cast(transformed(op, scores, transform), node[0].dtype)
     transform, base = attrs.get("post_transform", "NONE"), table(node, "base_values", default=[0.0]).astype(np.float32)
     if node.op.endswith("Regressor"):
         forest, aggregate = _listed_forest(node, "target"), attrs.get("aggregate_function", "SUM")
-        return transformed(op, op.Add(_scores(op, x, forest, attrs["n_targets"], aggregate), base), transform)
+        return transformed(op, op.Add(_scores(op, x, forest, required(node, "n_targets"), aggregate), base), transform)
     forest, names = _listed_forest(node, "class"), labels(node, op)
     leaves, classes, weights = forest.votes
     count = len(names.ints or ())
@@ -65,8 +66,33 @@ def tree_ensemble(node: Node, op: Ops) -> Value | list[Value]:
     return [op.Gather(names, chosen), both if middle or transform != "LOGISTIC" else op.Sigmoid(both)]
 
 
+def _chosen(node: Node, name: str, default: int, choices: tuple[str, ...]) -> str:
+    number: int = node.attrs.get(name, default)
+    if number not in range(len(choices)):
+        raise ShapeError(f"has the unknown choice {number} in its attribute {name!r}")
+    return choices[number]
+
+
+def _check_columns(node: Node, prefix: str, columns: str, optional: str = "") -> None:
+    """Raise `ShapeError` unless these attributes are the columns of one table, which has rows."""
+    lengths = {len(table(node, f"{prefix}_{name}")) for name in columns.split()}
+    if optional in node.attrs:
+        lengths.add(len(table(node, optional)))
+    if len(lengths) > 1 or 0 in lengths:
+        raise ShapeError(f"has attributes '{prefix}_*' that are missing or of different lengths")
+
+
+def _check_indices(indices: Array, count: int, what: str) -> None:
+    if indices.size and not 0 <= indices.min() <= indices.max() < count:
+        raise ShapeError(f"refers to a {what} that it does not have")
+
+
 def _listed_forest(node: Node, prefix: str) -> _Forest:
-    """The older form, in which a node is known by its tree and its number."""
+    """Read the older form, in which a node is known by its tree and its number."""
+    _check_columns(node, "nodes", "treeids nodeids modes truenodeids falsenodeids featureids values", _MISSING)
+    _check_columns(node, prefix, "treeids nodeids ids weights")
+    if unknown := set(node.attrs["nodes_modes"]) - {"LEAF", *_MODES}:
+        raise ShapeError(f"has the unknown mode {min(unknown)!r}")
     trees, numbers = table(node, "nodes_treeids"), table(node, "nodes_nodeids")
     span = numbers.max() + 1
     keys = trees * span + numbers
@@ -85,26 +111,29 @@ def _listed_forest(node: Node, prefix: str) -> _Forest:
         modes.clip(0),
         yes,
         no,
-        table(node, "nodes_missing_value_tracks_true", default=own * 0),
+        table(node, _MISSING, default=own * 0),
         (leaves, table(node, f"{prefix}_ids"), table(node, f"{prefix}_weights")),
     )
 
 
 def _indexed_forest(node: Node) -> _Forest:
-    """The newer form, with leaves in a list of their own. A test of membership becomes a chain of equalities."""
+    """Read the newer form, with leaves in a list of their own. A test of membership becomes a chain of equalities."""
+    _check_columns(node, "nodes", "modes truenodeids trueleafs falsenodeids falseleafs featureids splits", _MISSING)
+    _check_columns(node, "leaf", "targetids weights")
     modes, weights = table(node, "nodes_modes"), table(node, "leaf_weights")
     leaves = len(modes) + np.arange(len(weights))
     yes, no = (
         table(node, f"nodes_{s}nodeids") + table(node, f"nodes_{s}leafs") * len(modes) for s in ("true", "false")
     )
-    missing = table(node, "nodes_missing_value_tracks_true", default=modes * 0)
+    missing = table(node, _MISSING, default=modes * 0)
     columns = (table(node, "nodes_featureids"), table(node, "nodes_splits"), modes, yes, no, missing)
     rows = [list(row) for row in zip(*(column.tolist() for column in columns), strict=True)]
     rows += [[0, 0.0, 0, leaf, leaf, 0] for leaf in leaves]
     members = table(node, "membership_values").astype(np.float64)
-    for index, values in zip(
-        np.flatnonzero(modes == _MEMBER), np.split(members, np.flatnonzero(np.isnan(members)) + 1), strict=False
-    ):
+    sets = np.split(members, np.flatnonzero(np.isnan(members)) + 1)  # Each ends in a NaN.
+    for index, values in zip(np.flatnonzero(modes == _MEMBER), sets, strict=False):
+        if not values.size:
+            raise ShapeError("tests membership of a set that it does not list")
         row = rows[index]
         row[1:3] = values[0], _EQUAL
         for value in values[1:-1]:
@@ -125,6 +154,9 @@ def _indexed_forest(node: Node) -> _Forest:
 
 def _scores(op: Ops, x: Value, forest: _Forest, targets: int, aggregate: str, dtype: int = dtypes.FLOAT) -> Value:
     leaves, columns, weights = forest.votes
+    _check_indices(columns, targets, "target")
+    _check_indices(np.concatenate([forest.roots, forest.yes, forest.no]), len(forest.mode), "tree node")
+    _check_indices(forest.mode, len(_MODES), "mode")
     extreme = aggregate in ("MIN", "MAX")
     unvoted = (np.inf if aggregate == "MIN" else -np.inf) if extreme else 0.0
     votes = np.full((len(forest.mode), targets), unvoted)

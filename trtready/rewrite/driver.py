@@ -293,9 +293,11 @@ class Driver:
         uses, phase, rules = len(self.uses), self.phase, self._so_far
         self.phase, self._so_far = Phase.MEND, Lookup([])
         with self._inside(self._scope) as scope:
-            results = self._try(node, "", lambda: self.op.function_body(node))
-        self.phase, self._so_far, self.uses[uses:] = phase, rules, []
-        Graph((), scope.nodes).discard()
+            try:
+                results = self._try(node, "", lambda: self.op.function_body(node))
+            finally:
+                self.phase, self._so_far, self.uses[uses:] = phase, rules, []
+                Graph((), scope.nodes).discard()
 
         def outside(value: Value) -> Out:
             shape = value.shape and [Unknown(True) if self.solver.is_local(dim) else dim for dim in value.shape]

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import onnx
-from onnx import helper
+from onnx import checker, helper, shape_inference
 
+from trtready.errors import BUGS
 from trtready.graph import Graph, Model, Node, Value, schemas
 from trtready.graph.load import Reader, opsets_of
 from trtready.graph.save import write_node
 from trtready.graph.weights import Weights
+from trtready.shapes.solver import ShapeError
 
 
 def local_body(node: Node, model: Model) -> Graph:
@@ -23,7 +25,7 @@ def has_standard_body(op: str) -> bool:
 
 
 def standard_body(node: Node, model: Model, opset: int = 0) -> Graph | None:
-    """The body at `opset`, or else at the first opset from the model's on that has the node's attributes."""
+    """Return the body at `opset`, or else at the first opset from the model's on that has the node's attributes."""
     domain, _ = schemas.split(node.op)
     start = opset or (model.opsets.get(domain, 1) if domain else max(model.opsets[""], schemas.OLDEST))
     for version in range(min(start, schemas.LATEST), schemas.LATEST + 1):
@@ -50,7 +52,10 @@ def _serialised_body(schema: Any, node: Node, version: int) -> bytes:
     proto = onnx.NodeProto()
     write_node(node, proto)
     types = [_type_of(value).SerializeToString() for value in node.inputs]
-    return bytes(schema.get_context_dependent_function_with_opset_version(chosen, proto.SerializeToString(), types))
+    try:
+        return bytes(schema.get_context_dependent_function_with_opset_version(chosen, proto.SerializeToString(), types))
+    except (shape_inference.InferenceError, checker.ValidationError, *BUGS) as error:  # C++ raises built-in ones too.
+        raise ShapeError(f"has operands or attributes that do not fit together ({error})") from None
 
 
 def _type_of(value: Value | None) -> onnx.TypeProto:

@@ -103,7 +103,7 @@ def _check_old_form(node: Node, version: int) -> None:
     if len(node.inputs) < least or None in node.inputs[:least]:
         raise ShapeError(f"lacks an input: it takes at least {least}")
     # The file may be relabelled, so an attribute that has become an input is held to the opsets that had it.
-    for opset in _OPSETS_WITH_ATTRIBUTES if node.op in _NOW_INPUTS else (version,):
+    for opset in _OPSETS_WITH_ATTRIBUTES if node.op in _NOW_INPUTS else (version, schemas.LATEST):
         if node.op != "Cast" and (found := schemas.signature(node.op, opset)):  # `to` was a name, then a number.
             check_attribute_values(node, found)
 

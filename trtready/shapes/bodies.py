@@ -4,25 +4,24 @@ from typing import NamedTuple
 
 from trtready.graph import Container, Graph, Node, Value, dims, dtypes
 from trtready.shapes.operators.control import Loose, common, either, most_passes, surely_positive
-from trtready.shapes.registry import axis_of
+from trtready.shapes.registry import axis_of, check_count
 from trtready.shapes.solver import ShapeError, Solver
 
 
 class Slot(NamedTuple):
-    """A body's input. None stands for a size that changes from pass to pass.
-
-    `counts_to` is set for the pass's index, and is a number that the index never exceeds.
-    `filled` holds the axes that are empty on no pass.
-    """
+    """What holds for one input of a body on every pass."""
 
     dtype: int
     shape: Loose
+    """None stands for a size that changes from pass to pass."""
     container: Container | None = None
     counts_to: "dims.Dim | float | None" = None
+    """For the pass's index, a number that it never exceeds."""
     filled: frozenset[int] = frozenset()
+    """The axes that are empty on no pass."""
 
     def value(self, solver: Solver, name: str = "") -> Value:
-        """Call this inside the body, so that fresh sizes belong to it."""
+        """Return a new input like this. Call it inside the body, so that fresh sizes belong to it."""
         sizes = (
             solver.fresh("data", int(axis in self.filled)) if dim is None else dim
             for axis, dim in enumerate(self.shape or ())
@@ -42,21 +41,24 @@ def slot_of(value: Value) -> Slot:
 
 
 def first_slots(node: Node, solver: Solver) -> list[Slot]:
-    """What the first pass sees."""
+    """Return what the first pass sees. Raise `ShapeError` if the body does not fit the node."""
     body: Graph | None = node.attrs.get("body")
     inputs = list(node)
     if node.op == "Loop":
         most, given = most_passes(node), node.optional(1)
         last = dims.INFINITY if most is None else max(most - 1, 1) if isinstance(most, int) else _last_index(most)
-        index = Slot(dtypes.INT64, (body and body.inputs[0].shape) or (), counts_to=last)
+        index = Slot(dtypes.INT64, (body.inputs[0].shape if body and body.inputs else None) or (), counts_to=last)
         slots = [index, Slot(dtypes.BOOL, given.shape if given else ())]
         for value in map(node.__getitem__, range(2, len(node.inputs))):
             filled = frozenset(axis for axis, dim in enumerate(value.shape or ()) if surely_positive(dim, solver))
             slots.append(slot_of(value)._replace(filled=filled))
     elif node.op == "Scan":
         states = len(inputs) - node.attrs["num_scan_inputs"]
+        if states < 0:
+            raise ShapeError(f"scans {node.attrs['num_scan_inputs']} inputs, and has {len(inputs)}")
         slots = list(map(slot_of, inputs[:states]))
         axes = node.attrs.get("scan_input_axes") or [0] * (len(inputs) - states)
+        check_count(axes, len(inputs) - states, "axes", "scanned inputs")
         for value, axis in zip(inputs[states:], axes, strict=True):
             shape = value.shape and tuple(d for i, d in enumerate(value.dims) if i != axis_of(axis, value.rank))
             slots.append(Slot(value.dtype, shape))
@@ -64,6 +66,9 @@ def first_slots(node: Node, solver: Solver) -> list[Slot]:
         slots = [Slot(v.dtype, v.container.element if v.container else v.shape) for v in inputs]
     if body and len(slots) != len(body.inputs):
         raise ShapeError(f"gives {len(slots)} values to a body that takes {len(body.inputs)}")
+    carried = {"Loop": len(slots) - 1, "Scan": len(slots) - node.attrs.get("num_scan_inputs", 0)}.get(node.op, 0)
+    if body and len(body.outputs) < carried:
+        raise ShapeError(f"carries {carried} values, and has a body that gives {len(body.outputs)}")
     return slots
 
 

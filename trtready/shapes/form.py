@@ -28,8 +28,8 @@ _ATTRIBUTE_KINDS: dict[int, tuple[bool, type | tuple[type, ...]]] = {
 }
 """For each type of attribute, whether it is a list, and the class of its content."""
 _POSITIVE = names(
-    "blocksize dilations group hidden_size kernel_shape kv_num_heads num_groups num_scan_inputs offset_group "
-    "output_height output_width pooled_shape q_num_heads size strides"
+    "blocksize dilations group hidden_size kernel_shape kv_num_heads n_targets num_groups num_scan_inputs "
+    "offset_group output_height output_width pooled_shape q_num_heads size strides targets"
 )
 """Attributes that hold only numbers above 0."""
 _TYPE_ATTRIBUTES = RESULT_TYPE_ATTRIBUTES | {"precision", "softmax_precision"}
@@ -63,6 +63,8 @@ _OPERAND_RANKS = {
     "RoiAlign": "4 2 1",
     "RotaryEmbedding": "3-4 2-3 2-3",
     "STFT": "2-3 one 1 one",
+    "TensorScatter": "2+ 2+ 1",
+    "TfIdfVectorizer": "1-2",
     "TopK": "1+ one",
     "ai.onnx.preview::FlexAttention": "4 4 4",
 }
@@ -81,7 +83,7 @@ def check_form(node: Node) -> None:
         if node.attrs:
             check_attribute_values(node, found)
     if node.op in _RANKS:
-        _check_ranks(node, _RANKS[node.op])
+        check_ranks(node, _RANKS[node.op])
 
 
 def _check_operands(node: Node, found: schemas.Signature) -> None:
@@ -93,10 +95,26 @@ def _check_operands(node: Node, found: schemas.Signature) -> None:
             raise ShapeError(f"lacks its input {found.schema.inputs[index].name!r}")
     if found.variadic and None in inputs[len(found.inputs) - 1 :]:
         raise ShapeError(f"lacks one of its inputs {found.schema.inputs[-1].name!r}")
+    for index, value in enumerate(inputs):
+        if value is not None and value.dtype in _unreadable_types(node.op, index):
+            raise ShapeError(f"has the type {dtypes.name(value.dtype)} in its input {index}, which it does not take")
     # Before opset 14, a BatchNormalization in training mode had two more outputs.
     most_outputs = 5 if node.op == "BatchNormalization" else found.most_outputs
     if any(map(node.uses_output, range(most_outputs, len(node.outputs)))):
         raise ShapeError(f"has {len(node.outputs)} outputs, and gives {most_outputs}")
+
+
+@cache
+def _unreadable_types(op: str, index: int) -> frozenset[int]:
+    """Return the types that make no sense for an operand: strings for numbers, and anything else for integers.
+
+    Other types that ONNX forbids are left to the repairs and to the runtimes.
+    """
+    found = schemas.signature(op)
+    allowed = found.allowed.get(found.input_variable(index)) if found else None
+    if not allowed or dtypes.STRING in allowed:
+        return frozenset()
+    return dtypes.KNOWN - dtypes.INTEGERS if allowed <= dtypes.INTEGERS else frozenset({dtypes.STRING})
 
 
 def check_attribute_values(node: Node, found: schemas.Signature) -> None:
@@ -108,13 +126,20 @@ def check_attribute_values(node: Node, found: schemas.Signature) -> None:
         parts = content if isinstance(content, tuple) else (content,)
         if is_list != isinstance(content, tuple) or (parts and not isinstance(parts[0], kinds)):
             raise ShapeError(f"has the wrong kind of value in its attribute {name!r}")
-        if name in _POSITIVE and min(parts, default=1) < 1:
-            raise ShapeError(f"has {min(parts)} in its attribute {name!r}, which must be above 0")
+        if name in _POSITIVE:
+            check_positive(name, *parts)
         if name in _TYPE_ATTRIBUTES and isinstance(content, int) and content and content not in dtypes.KNOWN:
             raise ShapeError(f"has an unknown type ({content}) in its attribute {name!r}")
 
 
-def _check_ranks(node: Node, ranks: list[str]) -> None:
+def check_positive(name: str, *numbers: int) -> None:
+    """Raise `ShapeError` if an attribute holds a number below 1."""
+    if min(numbers, default=1) < 1:
+        raise ShapeError(f"has {min(numbers)} in its attribute {name!r}, which must be above 0")
+
+
+def check_ranks(node: Node, ranks: list[str]) -> None:
+    """Raise `ShapeError` if an operand is known to have another rank than its entry, written as in the table above."""
     for index, (value, wanted) in enumerate(zip(node.inputs, ranks, strict=False)):
         if value is None or value.shape is None:
             continue

@@ -1,6 +1,6 @@
 """How a shape rule is written, and the helpers that rules share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import NamedTuple, TypeAlias
 
 from trtready.graph import Container, Node, Shape, Value, dims
@@ -44,9 +44,16 @@ def infers(ops: str) -> Callable[[Rule], Rule]:
 
 
 def axis_of(axis: int, rank: int) -> int:
+    """Return an axis counted from the front. Raise `ShapeError` if it is out of range."""
     if not -rank <= axis < rank:
         raise ShapeError(f"has the axis {axis}, but the rank is {rank}")
     return axis % rank
+
+
+def check_count(things: Sized, count: int, what: str, each: str = "axes") -> None:
+    """Raise `ShapeError` unless there are `count` of the things, one for each axis or whatever `each` names."""
+    if len(things) != count:
+        raise ShapeError(f"has {len(things)} {what} for {count} {each}")
 
 
 def axes_of(axes: Sequence[int], rank: int) -> list[int]:
@@ -54,7 +61,7 @@ def axes_of(axes: Sequence[int], rank: int) -> list[int]:
 
 
 def known_ints(value: Value) -> list[int] | None:
-    """The elements, where all are numbers."""
+    """Return the elements, if all are numbers."""
     if value.items is None:
         return [] if value.sizes == (0,) else value.ints
     numbers = [item for item in value.items if isinstance(item, int)]
@@ -62,7 +69,7 @@ def known_ints(value: Value) -> list[int] | None:
 
 
 def decided_by(*values: Value | None) -> Unknown:
-    """A size that follows from the contents of these values."""
+    """Return an unknown size that follows from the contents of these values."""
     return Unknown(origin_of(value for value in values if value is not None) == "data")
 
 

@@ -147,7 +147,7 @@ def data_size_kept_in_branch(node: Node, op: Ops) -> list[Value]:
 def branch_sizes_differ(node: Node, op: Ops) -> list[Value]:
     """The results of an If differ in size along some axes only, which TensorRT for RTX fails on. They leave it flat.
 
-    A decoder that is merged with its cached form has such an If. This form builds, and has not yet run on a GPU.
+    A decoder that is merged with its cached form has such an If.
     """
     pairs, ruler = list(zip(*(graph.outputs for graph in branches(node)), strict=True)), Ruler(op, reads(node))
     odd = [index for index, pair in enumerate(pairs) if control.is_partly_equal(*pair)]

@@ -85,7 +85,7 @@ def changing_shapes(node: Node, op: Ops) -> list[Value] | None:
 
     State that is only appended to becomes a stacked output. Other growing state gets a buffer and a length, and what
     lies past a length is masked. A window that moves becomes a Gather, and so does a piece that is resized and pasted
-    onto a canvas. A loop that nothing bounds makes at most `--size-limit` passes. This has not yet run on a GPU.
+    onto a canvas. A loop that nothing bounds makes at most `--size-limit` passes.
     """
     passes = most_passes(node)
     if isinstance(passes, int) and passes <= _FEW_PASSES and runs_to_the_end(node):

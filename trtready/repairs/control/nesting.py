@@ -33,7 +33,6 @@ def nested_control(node: Node, op: Ops) -> list[Value]:
     """An If holds another with dynamic results, or Loops that feed each other, which TensorRT for RTX fails on.
 
     The nest becomes a row of Ifs. Each does one stretch of the work if its conditions hold, and else gives zeros.
-    This form builds, and has not yet run on a GPU.
     """
     if control.branch_ranks.test(node) or any(value.container for value in node.outputs):
         raise Decline("its branches differ in rank or kind")

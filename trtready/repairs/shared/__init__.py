@@ -11,6 +11,7 @@ from trtready.graph.dtypes import HALVES, Array
 from trtready.graph.tensor import Tensor
 from trtready.rewrite.ops import Operand, Ops
 from trtready.rewrite.rule import Decline
+from trtready.shapes.registry import axis_of
 
 END = 2**63 - 1
 _MOST_UNROLLED = 1024
@@ -18,11 +19,12 @@ _MOST_UNROLLED = 1024
 
 
 def operands(node: Node, count: int) -> list[Value | None]:
-    """The first inputs, with None for those that are left out."""
+    """Return the first inputs, with None for those that are left out."""
     return [node.optional(index) for index in range(count)]
 
 
 def known(op: Ops, value: Value, what: str) -> Array:
+    """Return the contents of an operand that must be a constant, or decline."""
     content = op.force(value).const
     if content is None:
         raise Decline(f"its {what} must be a constant", f"Make the {what} a constant in the export.")
@@ -30,14 +32,15 @@ def known(op: Ops, value: Value, what: str) -> Array:
 
 
 def fixed(x: Value, axis: int, what: str) -> int:
-    dim = x.dims[axis]
+    """Return the size of an axis that must be a fixed number, or decline."""
+    dim = x.dims[axis_of(axis, x.rank)]
     if not isinstance(dim, int):
         raise Decline(f"its {what} must be a fixed size", f"Fix the {what} with --dim or --shapes.")
     return dim
 
 
 def derived(op: Ops, x: Value, dtype: int, shape: Sequence[int], function: Callable[[Array], Any]) -> Value:
-    """A constant that is computed from the constant `x` when its numbers are needed, and is not kept in memory."""
+    """Return a constant that is computed from the constant `x` whenever it is needed, and not kept in memory."""
     source = x.tensor
     assert source is not None
 
@@ -49,22 +52,25 @@ def derived(op: Ops, x: Value, dtype: int, shape: Sequence[int], function: Calla
 
 
 def size(op: Ops, x: Value, axis: int) -> Value:
-    dim = x.dims[axis]
+    """Return the size of an axis, as a scalar."""
+    dim = x.dims[axis_of(axis, x.rank)]
     return op.constant(dim) if isinstance(dim, int) else op.Gather(op.Shape(x), axis % x.rank)
 
 
 def reshaped(op: Ops, x: Value, *sizes: int | Value) -> Value:
-    """A size of 0 means 0."""
+    """Return a Reshape in which a size of 0 means 0, and does not copy the operand's size."""
     return op.Reshape(x, op.pack(*sizes), allowzero=1)
 
 
 def part(op: Ops, x: Value, axis: int, start: int | Value, end: int | Value = END) -> Value:
+    """Return a slice along one axis."""
     return op.Slice(x, [start], [end], [axis])
 
 
 def moved(op: Ops, x: Value, source: int, destination: int) -> Value:
+    """Return `x` with one axis moved, as `numpy.moveaxis` does."""
     order = list(range(x.rank))
-    order.insert(destination % x.rank, order.pop(source))
+    order.insert(axis_of(destination, x.rank), order.pop(axis_of(source, x.rank)))
     return op.Transpose(x, perm=order)
 
 
@@ -74,6 +80,7 @@ def trailing(op: Ops, x: Value, count: int) -> Value:
 
 
 def plus(op: Ops, x: Value, *terms: Value | None) -> Value:
+    """Return `x` plus the terms that are given."""
     for term in terms:
         x = x if term is None else op.Add(x, term)
     return x
@@ -84,7 +91,7 @@ def clamped(op: Ops, x: Value, low: Operand, high: Operand) -> Value:
 
 
 def single(op: Ops, x: Value) -> Value:
-    """Half precision as float32, for a formula whose steps would lose too much."""
+    """Return a half type as float32, for a formula whose steps would lose too much."""
     return op.cast(x, dtypes.FLOAT) if x.dtype in HALVES else x
 
 
@@ -93,7 +100,7 @@ def lowest(dtype: int) -> float:
 
 
 def floor_divide(op: Ops, a: Value, b: Operand) -> Value:
-    """For integers, where Div rounds towards zero."""
+    """Return the quotient of integers rounded down, where Div rounds towards zero."""
     return op.Div(op.Sub(a, op.Mod(a, b)), b)
 
 

@@ -3,6 +3,7 @@
 from trtready.graph import Value, dtypes
 from trtready.repairs.shared import fixed, single, size, trailing
 from trtready.rewrite.ops import Ops
+from trtready.rewrite.rule import Decline
 
 
 def in_domains(domains: str, names: str) -> str:
@@ -17,7 +18,9 @@ def microsoft(names: str) -> str:
 
 
 def grid_sample(op: Ops, x: Value, grid: Value, mode: int, padding: int, align_corners: int) -> Value:
-    """With PyTorch's numbers for the modes."""
+    """Return a GridSample, given PyTorch's numbers for the modes."""
+    if mode not in range(3) or padding not in range(3):
+        raise Decline("its interpolation or padding mode is not one of PyTorch's")
     return op.GridSample(
         x,
         grid,

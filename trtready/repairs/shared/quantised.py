@@ -8,6 +8,7 @@ from trtready.repairs.shared import clamped, trailing
 from trtready.repairs.shared.integers import limits, narrow, widen
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline
+from trtready.shapes.registry import axis_of
 
 _LARGEST_OFFSET = 255
 
@@ -28,7 +29,7 @@ def along(op: Ops, parameter: Value, axis: int, rank: int) -> Value:
     """A scale or zero point, shaped to broadcast."""
     if parameter.sizes == (1,):
         return op.scalar(parameter)
-    return trailing(op, parameter, rank - axis % rank - 1) if parameter.rank == 1 else parameter
+    return trailing(op, parameter, rank - axis_of(axis, rank) - 1) if parameter.rank == 1 else parameter
 
 
 def stored(op: Ops, steps: Value, zero: Value | None, dtype: int) -> Value:

@@ -10,12 +10,20 @@ from trtready.graph.tensor import Tensor
 from trtready.repairs.shared.foreign import in_domains
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline
+from trtready.shapes.solver import ShapeError
 
 _ZERO_SCORE = 1e-7
 
 
 def classical(names: str) -> str:
     return in_domains("ai.onnx.ml", names)
+
+
+def required(node: Node, name: str) -> Any:
+    """Return an attribute that the schema calls optional, and that this form of the node cannot do without."""
+    if node.attrs.get(name, ()) == ():
+        raise ShapeError(f"lacks its attribute {name!r}")
+    return node.attrs[name]
 
 
 def table(node: Node, *names: str, default: Any = ()) -> Array:

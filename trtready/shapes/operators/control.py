@@ -7,7 +7,7 @@ from trtready.graph import Container, Node, Value, dims, dtypes
 from trtready.graph.control import runs_to_the_end, scan_outputs, states, trip_count
 from trtready.graph.dims import Dim
 from trtready.graph.load import claim_of, container_of
-from trtready.shapes.registry import Out, Unknown, axis_of, infers, known_ints, with_size
+from trtready.shapes.registry import Out, Unknown, axis_of, check_count, infers, known_ints, with_size
 from trtready.shapes.solver import ShapeError, Solver
 
 Loose: TypeAlias = tuple[Dim | None, ...] | None
@@ -126,11 +126,14 @@ def scan(node: Node, solver: Solver) -> list[Out]:
     inputs, results = list(node), node.attrs["body"].outputs
     carried = len(inputs) - node.attrs["num_scan_inputs"]
     axes = node.attrs.get("scan_input_axes") or [0] * (len(inputs) - carried)
-    lengths = [value.dims[axis] for value, axis in zip(inputs[carried:], axes, strict=True) if value.shape]
+    lengths = [
+        value.dims[axis_of(axis, value.rank)] for value, axis in zip(inputs[carried:], axes, strict=True) if value.shape
+    ]
     for length in lengths[1:]:
         solver.equal(lengths[0], length)
     count = lengths[0] if lengths else Unknown(True)
     axes = node.attrs.get("scan_output_axes") or [0] * (len(results) - carried)
+    check_count(axes, len(results) - carried, "axes", "stacked outputs")
     finals = [_final(initial, last, False, solver) for initial, last in zip(inputs[:carried], results, strict=False)]
     return finals + [_stacked(value, count, axis, solver) for value, axis in zip(results[carried:], axes, strict=True)]
 
@@ -190,6 +193,8 @@ def split_to_sequence(node: Node, solver: Solver) -> Out:
         return _sequence(x.dtype, (*head, *([1] if node.attrs.get("keepdims", 1) else []), *tail), whole)
     lengths = known_ints(split)
     if split.shape == () and lengths:
+        if lengths[0] < 1:
+            raise ShapeError(f"splits into parts of length {lengths[0]}")
         part = lengths[0] if whole % lengths[0] == 0 else None
         return _sequence(x.dtype, (*head, part, *tail), dims.ceil_divide(whole, lengths[0]))
     part = lengths[0] if lengths and len(set(lengths)) == 1 else None
@@ -221,6 +226,8 @@ def sequence_map(node: Node, solver: Solver) -> list[Out]:
 def optional(node: Node, solver: Solver) -> Out:
     x = node.optional(0)
     if x is None:
+        if "type" not in node.attrs:
+            raise ShapeError("has neither an input nor a type")
         kind = "optional sequence" if container_of(node.attrs["type"]) else "optional"
         return Out(None, claim_of(node.attrs["type"]).dtype, container=Container(kind, None, 0))
     if x.container:

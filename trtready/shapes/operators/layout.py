@@ -14,6 +14,7 @@ from trtready.shapes.registry import (
     axes_of,
     axis_of,
     broadcast_shapes,
+    check_count,
     decided_by,
     infers,
     items_of,
@@ -82,6 +83,8 @@ def reshape(node: Node, solver: Solver) -> Out:
         if dims.differ(total, rest):
             raise ShapeError(f"cannot reshape {list(x.dims)} to {sizes}")
         _same_volume(x.dims, given, total, rest, solver)
+    elif rest == 0 and total != 0 and isinstance(total, int):
+        raise ShapeError(f"cannot reshape {list(x.dims)} to {sizes}")
     elif rest == 0 or (sizes[free[0]] != -1 and not solver.never_zero(rest)):
         sizes[free[0]] = unknown
     else:
@@ -230,6 +233,7 @@ def tile(node: Node, solver: Solver) -> Out:
     x, repeats = node[0], sizes_of(node[1], solver)
     if repeats is None:
         return Out([decided_by(node[1])] * x.rank)
+    check_count(repeats, x.rank, "repeats")
     return Out([dim * count for dim, count in zip(x.dims, repeats, strict=True)], span=x.span)
 
 
@@ -269,6 +273,9 @@ def move_blocks(node: Node, solver: Solver) -> Out:
 def center_crop_pad(node: Node, solver: Solver) -> Out:
     x, target = node[0], sizes_of(node[1], solver)
     sizes: list[Dim | Unknown] = list(x.dims)
-    for index, axis in enumerate(axes_of(node.attrs.get("axes", range(x.rank)), x.rank)):
+    axes = axes_of(node.attrs.get("axes", range(x.rank)), x.rank)
+    if target is not None:
+        check_count(target, len(axes), "sizes")
+    for index, axis in enumerate(axes):
         sizes[axis] = decided_by(node[1]) if target is None else target[index]
     return Out(sizes)

@@ -2,7 +2,7 @@
 
 from trtready.graph import Node, Shape, dims, dtypes
 from trtready.graph.dims import Dim
-from trtready.shapes.registry import Out, Unknown, axis_of, broadcast_shapes, infers
+from trtready.shapes.registry import Out, Unknown, axis_of, broadcast_shapes, check_count, infers
 from trtready.shapes.solver import ShapeError, Solver
 
 
@@ -33,6 +33,7 @@ def einsum_labels(equation: str, ranks: list[int]) -> tuple[list[list[str]], lis
     """One label per axis of each operand and of the result. The axes of an ellipsis are "0", "1" and on."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
+    check_count(terms, len(ranks), "terms", "operands")
     widths = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
     dots = [str(index) for index in range(max(widths))]
 
@@ -50,8 +51,11 @@ def einsum(node: Node, solver: Solver) -> Out:
     operands, result = einsum_labels(node.attrs["equation"], [value.rank for value in node])
     sizes: dict[str, Dim] = {}
     for labels, value in zip(operands, node, strict=True):
+        check_count(labels, value.rank, "labels")
         for label, dim in zip(labels, value.dims, strict=True):
             sizes[label] = solver.broadcast(sizes.get(label, dim), dim)
+    if missing := [label for label in result if label not in sizes]:
+        raise ShapeError(f"has the label {missing[0]!r} in its result, and in no operand")
     return Out([sizes[label] for label in result])
 
 
@@ -100,6 +104,8 @@ def attention(node: Node, solver: Solver) -> list[Out]:
     def heads(shape: Shape, attribute: str) -> Shape:
         if len(shape) == 4:
             return shape
+        if attribute not in node.attrs:
+            raise ShapeError(f"has an operand of three axes, and lacks its attribute {attribute!r}")
         return shape[0], node.attrs[attribute], shape[1], shape[2] // node.attrs[attribute]
 
     batch, query_heads, queries, _ = heads(node[0].dims, "q_num_heads")

@@ -12,6 +12,8 @@ from trtready.shapes.solver import ShapeError, Solver
 @infers("ConstantOfShape")
 def constant_of_shape(node: Node, solver: Solver) -> Out:
     fill = node.attrs.get("value")
+    if fill is not None and fill.size != 1:
+        raise ShapeError(f"has {fill.size} values to fill with, and takes one")
     return Out(sizes_of(node[0], solver), fill.dtype if fill else dtypes.FLOAT)
 
 
@@ -24,7 +26,12 @@ def range_(node: Node, solver: Solver) -> Out:
         operands = [None if (size := floats.whole_number(value)) is None else (size,) for value in node]
         if all(value.tensor is not None for value in node):
             first, last, stride = (value.tensor.numpy().reshape(()) for value in node if value.tensor)
-            return Out([max(math.ceil(float(last - first) / float(stride)), 0)])
+            if stride == 0:
+                raise ShapeError("has a step of 0")
+            steps = float(last - first) / float(stride)
+            if not math.isfinite(steps):
+                raise ShapeError(f"counts from {first} to {last}, which has no end")
+            return Out([max(math.ceil(steps), 0)])
     if not all(operands):
         return unknown
     start, limit, step = (items[0] for items in operands if items)
@@ -74,4 +81,6 @@ def string_normalizer(node: Node, solver: Solver) -> Out:
 @infers("AffineGrid")
 def affine_grid(node: Node, solver: Solver) -> Out:
     sizes = sizes_of(node[1], solver)
+    if sizes is not None and len(sizes) not in (4, 5):
+        raise ShapeError(f"has {len(sizes)} sizes, and takes 4 or 5")
     return Out(None if sizes is None else [sizes[0], *sizes[2:], len(sizes) - 2])

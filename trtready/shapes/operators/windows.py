@@ -9,7 +9,17 @@ import numpy as np
 
 from trtready.graph import Node, dims
 from trtready.graph.dims import Dim
-from trtready.shapes.registry import Out, Unknown, axes_of, axis_of, decided_by, infers, known_ints, sizes_of
+from trtready.shapes.registry import (
+    Out,
+    Unknown,
+    axes_of,
+    axis_of,
+    check_count,
+    decided_by,
+    infers,
+    known_ints,
+    sizes_of,
+)
 from trtready.shapes.solver import ShapeError, Solver
 
 
@@ -32,6 +42,9 @@ def windows_of(node: Node, kernel: Sequence[Dim]) -> list[Window]:
     count, attrs = len(kernel), node.attrs
     pads = (attrs.get("pads") if attrs.get("auto_pad", "NOTSET") in ("NOTSET", "") else None) or (0,) * 2 * count
     strides, dilations = attrs.get("strides") or (1,) * count, attrs.get("dilations") or (1,) * count
+    check_count(strides, count, "strides")
+    check_count(dilations, count, "dilations")
+    check_count(pads, 2 * count, "pads", "ends of axes")
     return [Window(*axis) for axis in zip(kernel, strides, dilations, pads[:count], pads[count:], strict=True)]
 
 
@@ -73,6 +86,8 @@ def conv_transpose(node: Node, solver: Solver) -> Out:
     solver.equal(x[1], weights[0])
     count = len(weights) - 2
     extras = node.attrs.get("output_padding") or (0,) * count
+    check_count(weights[2:], len(x) - 2, "kernel sizes")
+    check_count(extras, count, "output paddings")
     sizes = [
         size * w.stride if _same(node) else (size - 1) * w.stride + extra + w.reach - w.before - w.after
         for size, w, extra in zip(x[2:], windows_of(node, weights[2:]), extras, strict=True)
@@ -97,6 +112,7 @@ def max_unpool(node: Node, solver: Solver) -> Out:
     if given is not None:
         return Out(sizes_of(given, solver) or [decided_by(given)] * len(x))
     windows = windows_of(node, node.attrs["kernel_shape"])
+    check_count(windows, len(x) - 2, "kernel sizes")
     return Out(
         [*x[:2], *((n - 1) * w.stride + w.kernel - w.before - w.after for n, w in zip(x[2:], windows, strict=True))]
     )
@@ -107,6 +123,8 @@ def col2im(node: Node, solver: Solver) -> Out:
     x, image, block = node[0].dims, sizes_of(node[1], solver), sizes_of(node[2], solver)
     if image is None or block is None:
         return Out(None)
+    if 0 in block:
+        raise ShapeError("has an empty block")
     solver.equal(x[2], dims.product(_slide(node, image, block, solver)))
     return Out([x[0], x[1] // dims.product(block), *image])
 
@@ -146,10 +164,14 @@ def resize(node: Node, solver: Solver) -> Out:
     before = [x.dims[axis] for axis in axes]
     after: Sequence[Dim | Unknown] = [decided_by(scales, target)] * len(axes)
     policy = node.attrs.get("keep_aspect_ratio_policy", "stretch")
+    if wanted is not None:
+        check_count(wanted, len(axes), "sizes")
     if wanted is not None and policy == "stretch":
         after = wanted
     elif target is not None and (numbers := known_ints(target)) and all(isinstance(n, int) for n in before):
         fixed = [n for n in before if isinstance(n, int)]
+        if 0 in fixed:
+            raise ShapeError("keeps the aspect ratio of an empty tensor")
         scale = (min if policy == "not_larger" else max)(n / size for n, size in zip(numbers, fixed, strict=True))
         after = [math.floor(scale * size + 0.5) for size in fixed]
     elif target is None and scales is not None:
@@ -173,6 +195,9 @@ def _floats(node: Node, count: int) -> list[float | None]:
         if part.sizes is None:
             return [None] * count
         scales += [None] * math.prod(part.sizes) if part.const is None else map(float, part.const.flat)
+    check_count(scales, count, "scales")
+    if not all(scale is None or math.isfinite(scale) for scale in scales):
+        raise ShapeError("has a scale that is not finite")
     return scales
 
 
@@ -196,6 +221,8 @@ def stft(node: Node, solver: Solver) -> Out:
     length = sizes_of(given, solver) if given else window.shape if window else signal[1:2]
     if not step or not length:
         return Out([signal[0], decided_by(node[1], given), decided_by(given), 2])
+    if step[0] == 0:
+        raise ShapeError("has a step of 0")
     solver.expect_at_least(signal[1], length[0])
     bins = length[0] // 2 + 1 if node.attrs.get("onesided", 1) else length[0]
     return Out([signal[0], (signal[1] - length[0]) // step[0] + 1, bins, 2])

@@ -1,0 +1,86 @@
+"""The operands and attributes of operators that ONNX does not define, as their rules read them.
+
+No schema vouches for such a node, so its rule calls `check_foreign` first. A node in another form is left alone and
+not called invalid, since it may be a plugin that happens to have the same name.
+"""
+
+from trtready.graph import Node, schemas
+from trtready.graph.operators import names
+from trtready.shapes.form import check_positive, check_ranks
+from trtready.shapes.solver import ShapeError
+
+_FORMS_BY_GROUP = {
+    "Attention": "3 2 1? 1+? 5?; num_heads",
+    "BiasAdd BiasDropout BiasSoftmax ExpandDims GatherND GemmFastGelu Pad Range SimplifiedLayerNormalization": "* *",
+    "CDist": "2 2",
+    "Crop": "4; border",
+    "DynamicQuantizeLSTM": "3 3 3 *? *? *? *? *? * * * *",
+    "DynamicQuantizeMatMul SkipLayerNormalization SkipSimplifiedLayerNormalization": "1+ 1+ *",
+    "EmbedLayerNormalization": "2 2? 2 2 2? 1 1",
+    "FusedConv NhwcConv": "3+ 3+",
+    "FusedGemm FusedMatMul GatherTopk TransposeMatMul": "1+ 1+",
+    "GatherBlockQuantized": "1+ * 1+",
+    "GridSample grid_sampler": "3+ 3+",
+    "GroupNorm SkipGroupNorm": "3+ 1 1 2+?; groups",
+    "GroupQueryAttention": "3 3? 3? 4? 4? * * 2? 2? *? 4?; num_heads kv_num_heads",
+    "Inverse": "2+",
+    "MMCVCornerPool": "4; mode",
+    "MMCVDeformConv2d": "4 4 4",
+    "MMCVModulatedDeformConv2d": "4 4 4 4",
+    "MMCVMultiScaleDeformableAttention": "4 2 1 6 5",
+    "MMCVRoiAlign": "4 2",
+    "MatMulIntegerToFloat": "1+ 1+ * *",
+    "MatMulNBits": "1+ 1+ *; K N block_size",
+    "MultiHeadAttention": "3-5 3-5? 3-4? 1? 1+? *? 4? 4?; num_heads",
+    "NonMaxSuppression": "* *",
+    "ParametricSoftplus ScaledTanh": "*; alpha beta",
+    "QAttention": "3 2 1 * * 1+? *? *? 5?; num_heads",
+    "QGemm": "2 * *? 2 *",
+    "QLinearAveragePool QLinearGlobalAveragePool": "3+ *",
+    "QLinearConcat": "* *? * *",
+    "QLinearReduceMean": "* *; axes",
+    "QLinearSoftmax": "* *; opset",
+    "RotaryEmbedding": "3-4 * 2 2",
+    "TRTBicubicInterpolate": "4; scale_factor",
+}
+"""The ranks of the first operands as in `shapes.form`, with `?` for an optional one; then the required attributes.
+
+An operator that is not listed needs one operand.
+"""
+_FORMS = {op: form for ops, form in _FORMS_BY_GROUP.items() for op in ops.split()}
+
+_INTEGERS = names(
+    "K N axis bits block_size gather_axis groups interpolation_mode kv_num_heads local_window_size num_heads offset "
+    "opset output_height output_width padding_mode quantize_axis sampling_ratio"
+)
+_NUMBERS = names("align_corners alpha beta epsilon iou_threshold mask_filter_value softcap spatial_scale")
+_LISTS = names("activation_params axes bias border qkv_hidden_sizes scale_factor")
+_TEXTS = names("metric operator")
+_POSITIVE = names("K N bits block_size groups kv_num_heads output_height output_width")
+
+
+def check_foreign(node: Node) -> None:
+    """Raise `ShapeError`, which declines the repair, if the node is not in the form that its rule reads."""
+    operands, _, attributes = _FORMS.get(schemas.split(node.op)[1], "*").partition(";")
+    for index, rank in enumerate(operands.split()):
+        if not rank.endswith("?") and node.optional(index) is None:
+            raise ShapeError(f"lacks its input {index}")
+    check_ranks(node, operands.replace("?", "").split())
+    for name in attributes.split():
+        if name not in node.attrs:
+            raise ShapeError(f"lacks its attribute {name!r}")
+    for name, content in node.attrs.items():
+        if not _is_right_kind(name, content):
+            raise ShapeError(f"has the wrong kind of value in its attribute {name!r}")
+        if name in _POSITIVE:
+            check_positive(name, content)
+
+
+def _is_right_kind(name: str, content: object) -> bool:
+    if name in _INTEGERS:
+        return isinstance(content, int)
+    if name in _NUMBERS:
+        return isinstance(content, int | float)
+    if name in _LISTS:
+        return isinstance(content, tuple) and all(isinstance(part, int | float) for part in content)
+    return name not in _TEXTS or isinstance(content, str)
