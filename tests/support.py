@@ -13,6 +13,7 @@ import onnx
 import onnx.parser
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
+from onnxruntime.capi import onnxruntime_pybind11_state as refusals
 
 from trtready.backends.tensorrt.builder import EngineBuilder
 from trtready.graph.files import Source
@@ -20,6 +21,7 @@ from trtready.graph.save import save
 from trtready.options import Options
 from trtready.pipeline.folding import fold_graph
 from trtready.pipeline.graph_stage import make_target, prepare_graph
+from trtready.repairs.catalogue import all_rules
 from trtready.rewrite.opsets import opset_to_save
 from trtready.rewrite.settings import Settings
 from trtready.target import Target
@@ -27,6 +29,14 @@ from trtready.target import Target
 _FOLDER = tempfile.TemporaryDirectory()
 atexit.register(_FOLDER.cleanup)
 _COUNT = itertools.count()
+_REFUSED = (
+    refusals.Fail,
+    refusals.InvalidArgument,
+    refusals.InvalidGraph,
+    refusals.NotImplemented,
+    refusals.RuntimeException,
+)
+"""How ONNX Runtime turns down a model."""
 
 
 def model(text, opset=21, domains=None, **weights):
@@ -177,6 +187,7 @@ def assert_repairs(rule, proto, feeds, expected=None, *, rtol=1e-4, atol=1e-5, *
 
 
 def assert_left_alone(rule, proto, feeds=(), **options):
+    assert rule in all_rules(), f"there is no rule {rule!r}"
     result = prepared(proto, [feeds] if isinstance(feeds, dict) else feeds, **options)
     assert rule not in result.rules
     return result
@@ -185,18 +196,21 @@ def assert_left_alone(rule, proto, feeds=(), **options):
 def _run_anywhere(proto, feed):
     try:
         return run(proto, feed)
-    except Exception:
+    except _REFUSED:
         return run_reference(proto, feed)
 
 
 def _works_as_it_is(path, profiles, feeds, wanted, rtol, atol):
-    try:
-        runs = [
-            (runner(path, feed), want) for runner in (run, run_parsed) for feed, want in zip(feeds, wanted, strict=True)
-        ]
-        return all(same(got, want, rtol, atol) for got, want in runs) and not build_faults(path, profiles)
-    except Exception:
+    """Only a refusal by one of the runtimes, or a wrong result, counts as no. Any other exception fails the test."""
+    if builder().parse(path).faults:
         return False
+    try:
+        for runner, (feed, want) in itertools.product((run, run_parsed), zip(feeds, wanted, strict=True)):
+            if not same(runner(path, feed), want, rtol, atol):
+                return False
+    except _REFUSED:
+        return False
+    return not build_faults(path, profiles)
 
 
 GRAPH_ONLY = ("--target", "rtx", "--no-build", "--no-verify", "--no-benchmark")

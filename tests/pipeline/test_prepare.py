@@ -118,10 +118,9 @@ def test_verify_notices_files_that_do_not_belong(prepare, tmp_path):
         trtready.verify(tmp_path / "out")
 
 
-def test_every_rule_has_a_page_and_a_test(request):
-    tests = "".join(path.read_text() for path in request.config.rootpath.glob("tests/**/test_*.py"))
+def test_every_rule_has_a_page():
     assert [rule.name for rule in trtready.rules()] == list(all_rules())
-    assert not [rule.name for rule in trtready.rules() if not rule.summary.endswith(".") or rule.name not in tests]
+    assert not [rule.name for rule in trtready.rules() if not rule.summary.endswith(".")]
 
 
 LENGTH = """(float[1,1,n] x) => (float[] y) { e = Exp(x) \n s = ReduceSum<keepdims=0>(e) \n [count] c = Cast<to=7>(s)

@@ -3,6 +3,7 @@
 import ast
 from pathlib import Path
 
+from trtready import target
 from trtready.repairs import catalogue
 from trtready.repairs.catalogue import FAMILIES, all_rules
 
@@ -28,3 +29,26 @@ def test_the_table_alone_decides_family_and_priority(monkeypatch):
 def test_a_packed_constant_is_unpacked_before_it_is_taken_for_a_packed_input():
     names = list(all_rules())
     assert names.index("packed_constant") < names.index("packed_input")
+
+
+def test_every_rule_is_named_by_a_test_that_expects_it(request):
+    """The name must be a whole string in the code, and not one that only says that the rule stays out of it."""
+    named = set()
+    for path in request.config.rootpath.glob("tests/**/test_*.py"):
+        if path == Path(__file__):
+            continue
+        parts = list(ast.walk(ast.parse(path.read_text())))
+        calls = [part for part in parts if isinstance(part, ast.Call) and ast.unparse(part.func) == "assert_left_alone"]
+        denied = {call.args[0] for call in calls}
+        denied |= {part.left for part in parts if isinstance(part, ast.Compare) and isinstance(part.ops[0], ast.NotIn)}
+        named |= {part.value for part in parts if isinstance(part, ast.Constant) and part not in denied}
+    assert sorted(all_rules().keys() - named) == []
+
+
+def test_every_limit_that_is_written_is_in_a_listed_family():
+    written = []
+    for path in Path(target.__file__).parent.glob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if any(ast.unparse(entry).startswith("limit(") for entry in getattr(node, "decorator_list", ())):
+                written.append(node.name)
+    assert sorted(written) == sorted(target.limits())

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.repairs.forms import MICROSOFT, check, integers
-from tests.support import model, normal, run
+from tests.support import assert_same, assert_shapes_true, model, normal, prepared, run, run_parsed
 
 WEIGHTS = {"g": normal(4), "b": normal(4, seed=1), "w": normal(4, 4), "k": normal(4, 4, 1, 2), "axis": np.int32(1)}
 
@@ -71,8 +71,6 @@ def test_matmuls(attributes):
     [
         ("Affine<alpha=2.0, beta=0.5>(x)", "n"),
         ("Crop<border=[1,0,0,2]>(x)", "n,2,m,4"),
-        ("ImageScaler<scale=0.5, bias=[1.0, 2.0]>(x)", "n,2,m,4"),
-        ("ParametricSoftplus<alpha=2.0, beta=0.5>(x)", "n"),
         ('@CDist<metric="euclidean">(x, w)', "n,4"),
         ("@ExpandDims(x, axis)", "n,4"),
         ("@Pad(x, pads)", "n,4"),
@@ -80,12 +78,16 @@ def test_matmuls(attributes):
     ],
 )
 def test_twins(node, shape):
-    """The parser takes a few of these itself. They are rewritten all the same, so that their shapes are known."""
-    check(
-        "nonstandard_twin",
-        fused(f"t = {node} y = @QuickGelu(t)", f"float[{shape}] x", opset=9, pads=[0, 1, 0, 2]),
-        rtol=1e-3,
-    )
+    check("nonstandard_twin", fused(f"y = {node}", f"float[{shape}] x", opset=9, pads=[0, 1, 0, 2]), rtol=1e-3)
+
+
+@pytest.mark.parametrize("node", ["ImageScaler<scale=0.5, bias=[1.0, 2.0]>", "ParametricSoftplus<alpha=2.0, beta=0.5>"])
+def test_twins_that_the_parser_takes_are_rewritten_for_their_shapes(node):
+    proto, feed = fused(f"y = {node}(x)", "float[n,2,m,4] x", opset=9), {"x": normal(3, 2, 5, 4)}
+    result = prepared(proto, [feed])
+    assert "nonstandard_twin" in result.rules and not result.work.blockers
+    assert_same(run_parsed(result.path, feed), run(proto, feed), 1e-3)
+    assert_shapes_true(result.path, feed)
 
 
 @pytest.mark.parametrize("attributes", ["across_channels=1", "normalize_variance=0"])

@@ -12,6 +12,7 @@ _MANY_WEIGHTS = 1 << 16
 
 
 def is_real(value: Value) -> bool:
+    """Whether a value is a tensor of float32, float16 or bfloat16."""
     return value.dtype in REALS and value.container is None
 
 
@@ -27,6 +28,6 @@ def has_compute_type(node: Node, index: int) -> bool:
 
 
 def reals(node: Node) -> list[Value]:
-    """The operands and results that have the type in which the node computes."""
+    """Return the operands and results that have the type in which the node computes."""
     operands = [node[index] for index in range(len(node.inputs)) if has_compute_type(node, index)]
     return operands + [value for value in node.outputs if is_real(value)]

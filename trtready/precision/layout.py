@@ -17,7 +17,7 @@ _ATTENTION_DEPTH = 8
 
 
 def patterns(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Group the nodes. An attention is one group, and so is a spelled-out function of one tensor, such as GELU."""
+    """Return the groups of nodes that TensorRT fuses: an attention, or a spelled-out function such as GELU."""
     owners = {member: node for node in nodes if node.op == "Softmax" for member in _attention(node)}
     sources: dict[Value, Value] = {}
     groups: dict[Value | Node, list[Node]] = {}
@@ -36,7 +36,7 @@ def patterns(nodes: Sequence[Node]) -> list[list[Node]]:
 
 
 def _attention(softmax: Node) -> list[Node]:
-    """The two products around a Softmax, and the way between them. The builder fails on one that mixes types."""
+    """Return the two products around a Softmax and the nodes between. The builder fails if they mix types."""
 
     def path(node: Node, step: Callable[[Node], Iterable[Node | None]], depth: int) -> list[Node]:
         for other in step(node) if depth else ():
@@ -53,7 +53,10 @@ def _attention(softmax: Node) -> list[Node]:
 
 
 def settled(groups: Sequence[list[Node]], needed: Reasons) -> Reasons:
-    """`groups` hold every node that computes with reals, and `needed` those that must be float32."""
+    """Return the nodes to keep in float32: those `needed`, those fused with them, and those that save casts.
+
+    `groups` holds every node that computes with reals.
+    """
     kept = dict(needed)
     for group in groups:
         if first := next((node for node in group if node in needed), None):
@@ -72,7 +75,7 @@ def settled(groups: Sequence[list[Node]], needed: Reasons) -> Reasons:
 
 
 def _borders(node: Node, kept: Reasons) -> bool:
-    """The edge of a branch or loop is float32 too."""
+    """Whether a node is next to one in float32, or is inside a branch or loop, whose boundary is float32."""
     return any(other in kept for other in _neighbours(node)) or any(v.depth for v in node.outputs)
 
 
@@ -90,6 +93,7 @@ def _neighbours(node: Node) -> list[Node]:
 
 
 def _islands(free: dict[Node, list[Node]]) -> list[list[Node]]:
+    """Return the connected parts of the graph of nodes that are free to be half."""
     islands, seen = [], set()
     for start in free:
         island = [] if start in seen else [start]
@@ -99,14 +103,17 @@ def _islands(free: dict[Node, list[Node]]) -> list[list[Node]]:
                 if other in free and other not in seen:
                     seen.add(other)
                     island.append(other)
-        islands += [island] if island else []
+        if island:
+            islands.append(island)
     return islands
 
 
 def _saves_casts(group: list[Node], kept: Reasons, free: dict[Node, list[Node]]) -> bool:
-    """A value needs one cast unless its maker and all its readers have one type."""
+    """Whether moving a group to float32 takes fewer casts. A value needs one if its maker and readers differ."""
     change = 0
     for value in {value for node in group for value in _computed(node)}:
-        halves = [(end, end in free and end not in kept) for end in _ends(value)]
-        change += len({half and end not in group for end, half in halves}) - len({half for _, half in halves})
+        ends = _ends(value)
+        is_half = [end in free and end not in kept for end in ends]
+        stays_half = [half and end not in group for end, half in zip(ends, is_half, strict=True)]
+        change += len(set(stays_half)) - len(set(is_half))
     return change < 0

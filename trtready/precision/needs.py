@@ -39,12 +39,15 @@ _LARGE_OFFSET = 16
 
 @dataclass(frozen=True)
 class Format:
-    """A half type. `limit` is the largest magnitude that leaves headroom, and `floor` the fill for masks."""
+    """The range of a half type."""
 
     dtype: int
     limit: float
+    """The largest magnitude that leaves headroom."""
     least: float
+    """The smallest normal number."""
     floor: float
+    """The fill for attention masks."""
 
     @classmethod
     def of(cls, dtype: int) -> "Format":
@@ -76,13 +79,14 @@ def _stand_in(node: Node, dtype: int) -> Node:
 
 
 def asked_for(nodes: Iterable[Node], pattern: str) -> list[Node]:
+    """Return the nodes whose name or operator matches a pattern of `--keep-fp32`."""
     return [
         n for n in nodes if any(pattern == text or fnmatchcase(text, pattern) for text in (n.name, n.op, *n.origin))
     ]
 
 
 def by_structure(model: Model, nodes: Sequence[Node], ranges: Ranges, half: Format) -> Iterator[tuple[Node, str]]:
-    """What needs float32 whatever the inputs were. The first reason for a node counts."""
+    """Yield the nodes that need float32 whatever the inputs were, each with a reason. A node may come again."""
     for node in nodes:
         if node.subgraphs:
             yield node, "what enters and leaves a branch or loop stays float32"
@@ -104,6 +108,7 @@ def by_structure(model: Model, nodes: Sequence[Node], ranges: Ranges, half: Form
 
 
 def by_range(nodes: Sequence[Node], ranges: Ranges, half: Format, measured: bool) -> Iterator[tuple[Node, str]]:
+    """Yield the nodes whose measured values would overflow or vanish in the half type, each with a reason."""
     for node in nodes:
         for value in reals(node):
             span = ranges.of(value)
@@ -138,12 +143,12 @@ def _is_summed_square(node: Node) -> bool:
 
 
 def _mixes(node: Node) -> bool:
-    """A product of a column and a row, as of positions and frequencies, mixes nothing."""
+    """Whether a node sums products. An outer product, as of positions and frequencies, does not."""
     return node.op in PRODUCTS and not (node.op in ("MatMul", "Einsum") and (node[0].shape or (0,))[-1] == 1)
 
 
 def _counted(nodes: Sequence[Node]) -> dict[Node, None]:
-    """Nodes whose real operands all come from whole numbers. A lookup in a table of weights is not one."""
+    """Return the nodes whose real operands all come from whole numbers. A lookup in a table of weights is not one."""
     found: dict[Node, None] = {}
     for node in nodes:
         operands = [value for value in node if is_real(value)]
@@ -158,7 +163,7 @@ def _counted(nodes: Sequence[Node]) -> dict[Node, None]:
 
 
 def coordinates(nodes: Sequence[Node]) -> Iterator[Node]:
-    """Nodes that turn reals into sizes, indices or places, and all before them back to the last product."""
+    """Yield the nodes that turn reals into sizes, indices or coordinates, and those back to the last product."""
     seeds: list[Value] = []
     for node in nodes:
         places = [value for index in _COORDINATE_OPERANDS.get(node.op, ()) if (value := node.optional(index))]
@@ -173,7 +178,7 @@ def coordinates(nodes: Sequence[Node]) -> Iterator[Node]:
 
 
 def _placed_boxes(model: Model, nodes: Sequence[Node], counted: dict[Node, None], ranges: Ranges) -> Iterator[Node]:
-    """After the last product, a large offset or scale is an anchor, a stride or an image's size."""
+    """Yield the nodes that decode boxes: those after the last product, from a large offset or scale on."""
     products = (node for node in model.graph.walk() if _mixes(node) or node.subgraphs)
     early = set(reach(products, lambda node: (value.node for value in node)))
     placing = (
@@ -190,7 +195,7 @@ def _placed_boxes(model: Model, nodes: Sequence[Node], counted: dict[Node, None]
 
 
 def _guarded(nodes: Sequence[Node], ranges: Ranges, half: Format) -> Iterator[Node]:
-    """A node with a tiny constant, and those after it up to the division or logarithm that the constant protects."""
+    """Yield each node with a tiny constant, and those after it up to the division or logarithm that it protects."""
     passing = MOVERS | names("Sqrt Pow Reciprocal")
     guards = {
         node: None

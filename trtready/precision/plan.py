@@ -14,7 +14,7 @@ from trtready.target.cpu_kernels import NO_KERNEL_AFTER_OLDEST
 
 
 def widened(model: Model, target: Target) -> Model:
-    """The model in float32 inside, apart from nodes that only exist in a half type. Its boundary stays."""
+    """Return a copy that computes in float32, apart from nodes that exist only in a half type. Its boundary stays."""
     nodes = [node for node in model.graph.walk() if reals(node) or node.subgraphs]
     if not any(value.dtype in HALVES for node in nodes for value in reals(node)):
         return retyped(model, {}, {})
@@ -23,13 +23,16 @@ def widened(model: Model, target: Target) -> Model:
 
 
 def boundary_types(model: Model, dtype: int | None) -> dict[Value, int]:
-    """An input that is only used as a size or a coordinate keeps its type."""
+    """Return the inputs and outputs to convert to `dtype`. An input used only as a size or a coordinate is left."""
     if dtype is None:
         return {}
     exact = set(needs.coordinates(list(model.graph.walk()))) if dtype in HALVES else set()
-    inputs = [
-        v for v in model.graph.inputs if not v.consumers() or not all(_is_exact(v, n, exact) for n in v.consumers())
-    ]
+
+    def keeps_its_type(value: Value) -> bool:
+        readers = value.consumers()
+        return bool(readers) and all(_is_exact(value, reader, exact) for reader in readers)
+
+    inputs = [value for value in model.graph.inputs if not keeps_its_type(value)]
     return {value: dtype for value in (*inputs, *model.graph.outputs) if is_real(value)}
 
 
@@ -37,8 +40,17 @@ def _is_exact(value: Value, reader: Node, exact: set[Node]) -> bool:
     return value not in reals(reader) or (reader in exact and (reader.op != "GridSample" or reader[1] is value))
 
 
+def _has_a_choice(node: Node) -> bool:
+    """Whether a node computes with reals and may take either type. One that `widened` left half has no float32 form."""
+    values = reals(node)
+    return bool(values) and (node.op == "Cast" or all(value.dtype not in HALVES for value in values))
+
+
 class Conversion:
-    """`model` comes from `widened`, and its masks are changed in place. `ranges` is None if nothing was measured."""
+    """The choice of a type for each node of a model, and the converted model for any such choice.
+
+    `model` comes from `widened`, and its masks are changed in place. `ranges` is None if nothing was measured.
+    """
 
     def __init__(
         self, model: Model, dtype: int, ranges: Ranges | None, target: Target, patterns: Sequence[str]
@@ -48,8 +60,7 @@ class Conversion:
         masks.spread_fills(model, known, half.limit)
         self.masks = masks.fit_masks(model, known, half.limit, half.floor)
         everything = list(model.graph.walk())
-        # A node that is still in a half type has no other.
-        nodes = [n for n in everything if reals(n) and (n.op == "Cast" or all(v.dtype not in HALVES for v in reals(n)))]
+        nodes = list(filter(_has_a_choice, everything))
         oldest = any(node.op in NO_KERNEL_AFTER_OLDEST for node in everything)
         opset = max(model.opsets[""], schemas.OLDEST if oldest else schemas.NEWEST)
         self.unmatched = [pattern for pattern in patterns if not needs.asked_for(everything, pattern)]
@@ -65,12 +76,15 @@ class Conversion:
         self._converted: Converted = {}
 
     def exclude(self, names: Collection[str], reason: str) -> None:
+        """Keep in float32 whatever stands for the user's nodes of these names."""
         self._need((node, reason) for group in self.groups for node in group if node.origin[0] in names)
 
     def kept(self, more: Reasons) -> Reasons:
+        """Return all nodes to keep in float32, given `more` beside those that are known to need it."""
         return layout.settled(self.groups, self.needed | more)
 
     def result(self, kept: Reasons, boundary: Mapping[Value, int]) -> Model:
+        """Return the model with the `kept` nodes in float32, and the others in the half type."""
         types = {node: dtypes.FLOAT if node in kept else self._dtype for group in self.groups for node in group}
         model = retyped(self.model, types, boundary, self._converted)
         model.opsets[""] = opset_to_save(model)

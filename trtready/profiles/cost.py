@@ -13,7 +13,7 @@ _ELEMENT_COST = 20
 
 
 def multiply_adds(node: Node) -> Shape | None:
-    """The factors of the node's count of multiply-adds, or None if it is no product or convolution."""
+    """Return the factors of a node's count of multiply-adds, or None if it is no product or convolution."""
     if node.fault or node.op not in ("Conv", "ConvTranspose", "MatMul", "Gemm", "Attention", "LSTM", "GRU", "RNN"):
         return None
     a, b, out = node[0].shape, node[1].shape, node.output.shape
@@ -29,11 +29,12 @@ def multiply_adds(node: Node) -> Shape | None:
 
 
 def volume(shape: Shape, point: Point) -> int:
-    """A size that depends on data is guessed."""
+    """Return the number of elements of a shape. A size that depends on data is guessed."""
     return math.prod(_size(dim, point) for dim in shape)
 
 
 def bytes_of(value: Value, point: Point) -> int:
+    """Return a rough size of a tensor in memory, taking every element for 4 bytes."""
     return 4 * volume(value.shape or (), point)
 
 
@@ -48,6 +49,8 @@ def _size(dim: Dim, point: Point) -> int:
 
 
 class Cost:
+    """An estimate of one model's work and largest tensor, as functions of its input sizes."""
+
     def __init__(self, model: Model) -> None:
         nodes = list(model.graph.walk())
         self._products = Counter(shape for node in nodes if (shape := multiply_adds(node)))
@@ -55,10 +58,10 @@ class Cost:
         self._tensors = Counter(value.shape for value in values if value.shape)
 
     def work(self, point: Point) -> int:
-        """In multiply-adds."""
+        """Return the work of one run, in multiply-adds."""
         products = sum(count * volume(shape, point) for shape, count in self._products.items())
         return products + _ELEMENT_COST * sum(count * volume(shape, point) for shape, count in self._tensors.items())
 
     def largest(self, point: Point) -> int:
-        """The number of elements in the largest tensor."""
+        """Return the number of elements in the largest tensor."""
         return max((volume(shape, point) for shape in self._tensors), default=1)

@@ -10,17 +10,21 @@ from trtready.profiles.request import LARGEST, Shapes
 from trtready.shapes.solver import Solver
 
 Point = dict[Symbol, int]
+"""A size for each dimension of the inputs."""
 Limits = Mapping[Symbol, tuple[int, int]]
 
 _REACH = 2048
+"""How far to each side of a wished size the search tries every number."""
 
 
 class Condition(NamedTuple):
-    """`origin` is the node that demands it, with its operator."""
+    """A constraint that the model puts on the sizes of its inputs."""
 
     expression: Expr
     equal: bool
+    """Whether the expression must be 0. Otherwise it must be at least 0."""
     origin: tuple[str, str]
+    """The name and operator of the node that demands it."""
     symbols: tuple[Symbol, ...]
 
     def holds(self, point: Point) -> bool:
@@ -29,12 +33,13 @@ class Condition(NamedTuple):
 
 
 def _leaves(dim: Dim) -> Iterator[Symbol]:
+    """Yield the input dimensions, and the unknown ones, that a dimension is computed from."""
     for symbol in dims.symbols_of(dim):
         yield from [symbol] if symbol.origin == "input" or symbol.value is None else _leaves(symbol.value)
 
 
 class Sizing:
-    """`follows` maps a dimension to the expression that it equals, or that it is meant to equal."""
+    """The constraints on the input sizes of one model, and a search for sizes that meet them."""
 
     def __init__(self, model: Model, solver: Solver) -> None:
         self.inputs = model.input_dims
@@ -45,9 +50,11 @@ class Sizing:
             if symbols and all(symbol in self.symbols for symbol in symbols):
                 self.conditions.append(Condition(expression, equal, origin, symbols))
         self.follows: dict[Symbol, Dim] = {s: dims.resolve(s.value) for s in self.symbols if s.value is not None}
+        """Each dimension that equals an expression of the others, or is meant to, with that expression."""
         for condition in self.conditions:
             self._tie_to_sum(condition)
         for pair in solver.ties:
+            # The dimension that was named later follows the earlier one, if it can.
             a, b = sorted(map(dims.resolve, pair), key=lambda dim: -dim.order if isinstance(dim, Expr) else 0)
             self._tie(dims.as_symbol(a), b)
             self._tie(dims.as_symbol(b), a)
@@ -60,6 +67,7 @@ class Sizing:
         return {symbol: size for dim, size in pairs if (symbol := dims.as_symbol(dim))}
 
     def broken(self, point: Point) -> list[Condition]:
+        """Return the conditions that do not hold at these sizes."""
         return [condition for condition in self.conditions if not condition.holds(point)]
 
     def nearest(self, wish: Point, given: Collection[Symbol], limits: Limits) -> Point | None:
@@ -77,6 +85,7 @@ class Sizing:
         return None
 
     def _complete(self, point: Point, given: Collection[Symbol]) -> Point:
+        """Return the point with each tied dimension that was not given computed from the others."""
         point = dict(point)
         for _ in range(2):
             for symbol, expression in self.follows.items():
@@ -89,15 +98,15 @@ class Sizing:
     ) -> Point | None:
         """Mend the first broken condition by moving one size, or several together, and break no other for it."""
         first = broken[0]
-        movable = {
-            leaf
-            for symbol in first.symbols
-            for leaf in ([symbol] if symbol in given or symbol not in self.follows else _leaves(self.follows[symbol]))
-            if leaf not in given and leaf in point
-        }
+        movable: set[Symbol] = set()
+        for symbol in first.symbols:
+            is_tied = symbol in self.follows and symbol not in given
+            leaves = _leaves(self.follows[symbol]) if is_tied else [symbol]
+            movable.update(leaf for leaf in leaves if leaf not in given and leaf in point)
         order = sorted(movable, key=lambda symbol: (-point[symbol], symbol.order))
         groups = [[symbol] for symbol in order]
         if len(order) > 1:
+            # Two equal sizes are likely a height and a width, and are best moved together.
             groups.insert(0 if point[order[0]] == point[order[1]] else len(groups), order[:2])
         fallback = None
         for group in groups:
@@ -112,6 +121,7 @@ class Sizing:
         return fallback
 
     def _candidates(self, symbol: Symbol, start: int, condition: Condition, limits: Limits) -> Iterator[int]:
+        """Return sizes to try: those nearest to `start` first, then the condition's own number and powers of two."""
         low, high = limits.get(symbol, (1, LARGEST))
         low, high = int(max(low, symbol.low)), int(min(high, symbol.high))
         start = min(max(start, low), high)
@@ -121,7 +131,7 @@ class Sizing:
         return (size for size in itertools.chain(near, far) if low <= size <= high)
 
     def _tie_to_sum(self, condition: Condition) -> None:
-        """`mask >= past + new` is meant to hold with equality."""
+        """Tie a dimension to the sum that bounds it: `mask >= past + new` is meant to hold with equality."""
         if condition.equal or len(condition.symbols) < 2 or condition.expression.terms.get((), 0):
             return
         for symbol in condition.symbols:

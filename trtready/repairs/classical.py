@@ -16,7 +16,7 @@ _PREPARING = "ArrayFeatureExtractor Binarizer FeatureVectorizer Imputer Normaliz
 def map_output(model: Model, op: Ops) -> None:
     """An output is a ZipMap, a list of dictionaries, which an engine cannot give. It becomes the table of scores."""
     for index, value in enumerate(model.graph.outputs):
-        if node := value.made_by(classical("ZipMap")):
+        if (node := value.made_by(classical("ZipMap"))) and node.optional(0):
             model.graph.exit.set_input(index, node[0])
             op.record(node)
             op.note(f"The output {model.output_names[index]!r} is now a tensor, with one column for each class.")

@@ -103,7 +103,7 @@ def _scaled(x: Value, steps: int = _DEEPEST) -> _Scaled | None:
 
 
 def _snapped(number: float) -> float:
-    """The whole number that this is but for rounding, as the inverse of 0.001 is."""
+    """Return the whole number that this is but for rounding, as the inverse of 0.001 is."""
     return float(round(number)) if abs(number - round(number)) < 1e-15 * number else number
 
 

@@ -46,6 +46,8 @@ def backward_slice_to_the_end(node: Node, op: Ops) -> list[Value] | None:
     steps = node.optional(4)
     if steps is None or steps.ints is None or node[2].ints is None or min(steps.ints, default=0) >= 0:
         return None
+    if len(node[2].ints) != len(steps.ints):
+        return None
     ends = [
         -end if step < 0 and end in (END, _INT32_END) else end
         for end, step in zip(node[2].ints, steps.ints, strict=True)

@@ -60,7 +60,7 @@ def centred_unsigned_quantisation(node: Node, op: Ops) -> Value | None:
 
 
 def _before_shift(x: Value, middle: int) -> Value | None:
-    """The int8 tensor from which the rule above made this uint8 one."""
+    """Return the int8 tensor that an earlier repair shifted to make this uint8 one."""
     outer = x.made_by("Cast")
     shift = outer[0].made_by("Add") if outer else None
     inner = shift[0].made_by("Cast") if shift and shift[1].items == (middle,) else None

@@ -116,6 +116,8 @@ def packed_weights(node: Node, op: Ops) -> Value:
     blocks = -(-depth // block)
     dtype, shape = dtypes.INT8 if bits == 8 else dtypes.INT4, (blocks * block, width)
     scales = known(op, node[2], "scales")
+    if node[1].dtype != dtypes.UINT8:
+        raise ShapeError("has weights that are not packed into uint8")
     if scales.size != width * blocks or node[1].tensor.size * 8 != width * blocks * block * bits:
         raise ShapeError(f"has weights or scales that do not fit K={depth}, N={width} and its blocks")
     scales = scales.reshape(width, blocks)

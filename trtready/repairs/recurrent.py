@@ -66,7 +66,7 @@ def _activations(node: Node, op: Ops) -> Iterator[Function]:
 
 
 def _run(node: Node, op: Ops, index: int, backwards: bool, functions: list[Function]) -> list[Value]:
-    """One direction: every step's output, and the last states."""
+    """Run one direction of the layer. Return every step's output, and the last states."""
     x, lengths, width = node[0], node.optional(4), fixed(node[2], 2, "hidden size")
     own = [
         op.Gather(value, index) if value and place not in (0, 4) else None

@@ -25,9 +25,11 @@ def unusual_resize(node: Node, op: Ops) -> Value:
     result = x if nearest else single(op, x) if x.dtype in dtypes.FLOATS else op.cast(x, dtypes.FLOAT)
     outside, targets = [], list(enumerate(zip(axes, _targets(node, op, axes), strict=True)))
     for place, (axis, (count, scale)) in reversed(targets):
-        ends = (
-            [op.cast(op.Gather(roi, place + side), dtypes.FLOAT) for side in (0, len(axes))] if roi and cropping else []
-        )
+        ends = []
+        if roi and cropping:
+            if roi.rank != 1:
+                raise Decline("its region is not a vector")
+            ends = [op.cast(op.Gather(roi, place + side), dtypes.FLOAT) for side in (0, len(axes))]
         whole = [end.const.item() if end.const is not None else None for end in ends] in ([], [0, 1])
         if whole and scale.const is not None and scale.const == 1:
             continue

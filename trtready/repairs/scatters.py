@@ -45,7 +45,10 @@ def reducing_scatter(node: Node, op: Ops) -> Value:
 
 
 def _combine(op: Ops, combine: Operator, table: Value, targets: Value, rows: Value) -> Value:
-    """A spare row takes what is not wanted, and one update for it keeps every tensor from being empty."""
+    """Return the table with each row of updates combined into its target row.
+
+    A spare row takes what is not wanted, and one update for it keeps every tensor from being empty.
+    """
     spare = size(op, table, 0)
     table, rows = op.Pad(table, [0, 0, 1, 0]), op.Pad(rows, [0, 0, 1, 0])
     targets = op.Concat(targets, op.pack(spare), axis=0)

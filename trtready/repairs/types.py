@@ -55,6 +55,8 @@ def narrow_integers(node: Node, op: Ops) -> Value | list[Value] | None:
     """
     if not may_retype(node) or not any(value.dtype in CARRIERS for value in (*node, *node.outputs)):
         return None
+    if not node.inputs:
+        return None
     x = node[0]
     if node.op == "Cast":
         return widen(op, x, node.attrs["to"]) if x.tensor or x.made_by("Cast") else None
@@ -73,7 +75,7 @@ def narrow_integers(node: Node, op: Ops) -> Value | list[Value] | None:
 
 
 def _by_comparison(node: Node, op: Ops) -> Value:
-    """ONNX Runtime's own int64 kernels for these confuse values that first differ in bit 31."""
+    """Rewrite an operator in comparisons, since ONNX Runtime's int64 kernel confuses values that differ in bit 31."""
     x = node[0]
     if node.op == "Sign":
         return op.cast(op.Greater(x, 0), x.dtype)
@@ -85,7 +87,7 @@ def _by_comparison(node: Node, op: Ops) -> Value:
 
 
 def _on_uint64(node: Node, op: Ops) -> Value | list[Value] | None:
-    """What depends on more than the bits."""
+    """Rewrite the operators on uint64 whose result depends on the sign, and not only on the bits."""
     if node.op in _ORDERING:
         return retyped(
             op,

@@ -403,12 +403,15 @@ def _form(node: Node) -> tuple[str, int, int]:
 
 
 def _is_malformed(node: Node) -> bool:
-    """Whether a rule could not be expected to cope with the node. Those that mend meet it before inference does."""
+    """Whether a rule could not be expected to cope with the node, because it or the maker of an operand is invalid.
+
+    The form is checked here too, since the rules that mend meet a node before inference does.
+    """
     try:
         check_form(node)
     except ShapeError:
         return True
-    return is_invalid(node)
+    return is_invalid(node) or any(value.node and value.node.fault for value in node)
 
 
 def _hand_on_names(node: Node, old: Value, new: Value) -> None:

@@ -37,7 +37,7 @@ class Operator(Protocol):
 
 
 class Ops:
-    """Operators are written in the form of opset 21 and later. An attribute given as None is left out."""
+    """Makes the nodes of a replacement, in the form of opset 21 and later. An attribute given as None is left out."""
 
     def __init__(self, driver: "Driver") -> None:
         self._driver = driver
@@ -60,7 +60,7 @@ class Ops:
         return lambda *operands, **attrs: self.multi(op, 1, *operands, **attrs)[0]
 
     def multi(self, op: str, outputs: int, /, *operands: Operand, **attrs: Any) -> list[Value]:
-        """An operator with several outputs."""
+        """Make a node with several outputs, and return them."""
         inputs = [self._operand(op, index, operands) for index in range(len(operands))]
         given = {name: _attribute(content) for name, content in attrs.items() if content is not None}
         return self._driver.emit(Node(op, inputs, given, outputs))
@@ -70,7 +70,7 @@ class Ops:
         return self._driver.emit(node)
 
     def redo(self, node: Node, operands: Sequence[Operand] | None = None, /, **attrs: Any) -> list[Value]:
-        """The node again, with other operands or attributes. None removes an attribute."""
+        """Make the node again, with other operands or attributes. None removes an attribute."""
         own = {
             name: copy_graph(item, {}) if isinstance(item, Graph) else item
             for name, item in node.attrs.items()
@@ -91,11 +91,11 @@ class Ops:
         return x if x.dtype == dtype else self.Cast(x, to=dtype)
 
     def dim(self, x: Value, axis: int) -> Value:
-        """One size, as an int64 vector of one element."""
+        """Return the size of one axis, as an int64 vector of one element."""
         return self.Shape(x, start=axis, end=axis + 1 or None)
 
     def scalar(self, x: Value) -> Value:
-        """A tensor of one element, as rank 0."""
+        """Return a tensor of one element as rank 0."""
         return x if x.shape == () else self.Reshape(x, [])
 
     def pack(self, *parts: int | Value) -> Value:
@@ -112,11 +112,11 @@ class Ops:
         return self.Expand(self.constant(fill, dtype), shape)
 
     def arange(self, count: int | Value) -> Value:
-        """0 up to `count`, as int64."""
+        """Return the numbers from 0 up to `count`, as int64."""
         return self.Range(0, self.scalar(count) if isinstance(count, Value) else count, 1)
 
     def force(self, value: Value, depth: int = 0) -> Value:
-        """The value as a constant if only constants feed it, whatever the budget on growth. Else the value itself."""
+        """Return the value as a constant if only constants feed it, whatever the budget on growth, or else as it is."""
         node = value.node
         if node is None or value.from_data or depth > _DEEPEST_FORCE:
             return value
@@ -140,11 +140,11 @@ class Ops:
         return None if body is None else self._driver.expand(body)
 
     def subgraph(self, slots: Sequence[Slot], body: Body) -> Graph:
-        """A graph with these inputs, whose nodes `body` makes with this same `op`. It may read outer values."""
+        """Return a graph with these inputs, whose nodes `body` makes with this same `op`. It may read outer values."""
         return self._driver.subgraph(slots, body)
 
     def branch(self, condition: Value, then: Body, otherwise: Body) -> list[Value]:
-        """An If."""
+        """Make an If whose branches the two functions write, and return its outputs."""
         first, second = self.subgraph([], then), self.subgraph([], otherwise)
         return self.multi("If", len(first.outputs), condition, then_branch=first, else_branch=second)
 

@@ -153,7 +153,9 @@ def _upgrade_resize(node: Node, op: "Ops") -> None:
         numbers = np.ones(1) if scales.const is None else scales.const
         if numbers.min() < 1 < numbers.max():
             larger = op.constant(np.maximum(numbers, 1))
-            node.set_input(0, op.Resize(node[0], None, larger, **attrs, nearest_mode="floor"))
+            node.set_input(
+                0, op.Resize(node[0], None, larger, **(attrs | {"nearest_mode": attrs.get("nearest_mode", "floor")}))
+            )
             scales = op.constant(np.minimum(numbers, 1))
         attrs.setdefault("nearest_mode", "ceil" if numbers.min() < 1 else "floor")
     node.set_inputs([node[0], None, scales])

@@ -11,7 +11,7 @@ import onnx
 from onnx import AttributeProto
 
 from trtready.graph import Graph, Node, dtypes, schemas
-from trtready.graph.operators import RESULT_TYPE_ATTRIBUTES, names
+from trtready.graph.operators import COMPUTE_TYPE_ATTRIBUTES, RESULT_TYPE_ATTRIBUTES, names
 from trtready.graph.tensor import Tensor
 from trtready.shapes.solver import ShapeError
 
@@ -32,7 +32,7 @@ _POSITIVE = names(
     "offset_group output_height output_width pooled_shape q_num_heads size strides targets"
 )
 """Attributes that hold only numbers above 0."""
-_TYPE_ATTRIBUTES = RESULT_TYPE_ATTRIBUTES | {"precision", "softmax_precision"}
+_TYPE_ATTRIBUTES = RESULT_TYPE_ATTRIBUTES | COMPUTE_TYPE_ATTRIBUTES
 
 _OPERAND_RANKS = {
     "AffineGrid": "3 1",
@@ -63,6 +63,7 @@ _OPERAND_RANKS = {
     "RoiAlign": "4 2 1",
     "RotaryEmbedding": "3-4 2-3 2-3",
     "STFT": "2-3 one 1 one",
+    "SequenceAt SequenceErase": "* one",
     "TensorScatter": "2+ 2+ 1",
     "TfIdfVectorizer": "1-2",
     "TopK": "1+ one",

@@ -86,7 +86,7 @@ def guard_around_empty(node: Node, op: Ops) -> list[Value] | None:
 
 
 def _emptiness(condition: Value) -> tuple[Dim, bool] | None:
-    """A size, and whether the condition says that it is 0 or says that it is not."""
+    """Return the size that a condition tests against 0, and whether the condition is true when it is 0."""
     node = condition.node
     if node is None:
         return None

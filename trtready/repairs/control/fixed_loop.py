@@ -17,7 +17,10 @@ from trtready.shapes.operators.control import most_passes
 
 @dataclass
 class _State:
-    """`appends` is the Concat that alone reads the state. Else `axes` are those that need a buffer."""
+    """One loop-carried value whose shape may change.
+
+    `appends` is the Concat that alone reads it, if there is one. Otherwise `axes` are those that need a buffer.
+    """
 
     initial: Value
     before: Value
@@ -86,7 +89,7 @@ class FixedLoop:
         return _State(initial, before, after, join) if steady and alone else _State(initial, before, after, None, axes)
 
     def _growth(self, state: _State, axis: int) -> Dim:
-        """The most that one pass adds, for state that has no other bound. Else 0."""
+        """Return the most that one pass adds to a state that has no other bound, or else 0."""
         old, new = (dims.resolve(value.dims[axis]) for value in (state.before, state.after))
         if self._plateau(state, axis) is not None:
             return 0
@@ -134,7 +137,7 @@ class FixedLoop:
         ]
 
     def _piece(self, state: _State, join: Node) -> Value:
-        """What a pass appends. Concat demands that it be as large as the first state along the other axes."""
+        """Return what a pass appends. Concat demands that it be as large as the first state along the other axes."""
         shape, axis = state.initial.dims, join.attrs["axis"] % state.initial.rank
         pieces = [
             self.padding.take(
@@ -169,7 +172,7 @@ class FixedLoop:
 
 
 def _table_of(value: Value, index: int) -> Value | None:
-    """The tensor from which a Gather took this element of a short vector."""
+    """Return the tensor from which a Gather took this element of a short vector."""
     while node := value.made_by("Cast", "Concat", "Reshape", "Squeeze", "Unsqueeze"):
         if node.op != "Concat":
             value = node[0]

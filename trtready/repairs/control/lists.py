@@ -6,7 +6,7 @@ from trtready.rewrite.ops import Ops
 
 
 def members(op: Ops, sequence: Value) -> list[Value] | None:
-    """None unless the length is a number."""
+    """Return the tensors of a sequence, or None unless its length is a number."""
     if maker := sequence.made_by("SequenceConstruct"):
         return list(maker)
     length = sequence.container and sequence.container.length
@@ -14,7 +14,7 @@ def members(op: Ops, sequence: Value) -> list[Value] | None:
 
 
 def stacked(op: Ops, sequence: Value) -> Value | None:
-    """None unless the members are known to have one shape."""
+    """Return a sequence as one stacked tensor, or None unless its members are known to have one shape."""
     maker, element = sequence.node, sequence.container and sequence.container.element
     if maker is None or not isinstance(element, tuple) or None in element:
         return None

@@ -17,7 +17,7 @@ from trtready.shapes.operators.control import most_passes
 
 
 class _Form(NamedTuple):
-    """How one carried value travels as `parts` others."""
+    """How one loop-carried value is represented by `parts` tensors."""
 
     parts: int
     unpack: Callable[[Value], list[Value]]
@@ -49,7 +49,7 @@ def repeat_interleave(node: Node, op: Ops) -> Value | None:
 
 
 def _repeated(op: Ops, piece: Value, index: Value, axis: int) -> tuple[Value, Value] | None:
-    """`x` and `counts`, if the piece is the slice `x[index]` along the axis, `counts[index]` times over."""
+    """Return `x` and `counts` if the piece is the slice `x[index]` along the axis, repeated `counts[index]` times."""
     merge = piece.made_by("Reshape")
     expand = merge and merge[0].made_by("Expand")
     if expand is None or (row := _row_of(expand[0], index)) is None:
@@ -144,5 +144,5 @@ def _joined_axis(result: Value, before: Value, after: Value) -> int | None:
         if append is None or append.optional(2) or len(after.consumers()) != 1 or len(append[0].consumers()) != 1:
             return None
         after = append[0]
-    axes = {reader.attrs["axis"] % len(element) for reader in readers}
+    axes = {reader.attrs.get("axis", 0) % len(element) for reader in readers}
     return axes.pop() if len(axes) == 1 else None

@@ -23,7 +23,7 @@ def is_nominal(trips: Value | None) -> bool:
 
 
 def one_pass(op: Ops, body: Graph, index: Value, state: Sequence[Value]) -> list[Value]:
-    """The body's nodes, here. It gives the condition as a scalar, the next state, and the scan outputs."""
+    """Inline one pass of a body. Return the condition as a scalar, the next state, and the scan outputs."""
     index = op.Unsqueeze(index, [0]) if body.inputs[0].rank else index
     going = op.Reshape(op.constant(True), list(body.inputs[1].shape or ()))
     results = op.inline(body, [index, going, *state])
@@ -37,12 +37,12 @@ def new_loop(
     state: Sequence[Value],
     body: Callable[..., Sequence[Value]],
 ) -> list[Value]:
-    """`body(index, *state)` gives the condition, the next state, and the scan outputs."""
+    """Make a Loop. `body(index, *state)` returns the condition, the next state, and the scan outputs."""
     return op.changing_loop(trips, is_true(op, condition), state, lambda index, _, *now: body(index, *now))
 
 
 def step_of(before: Value, after: Value) -> int | None:
-    """What each pass adds to a counter."""
+    """Return what each pass adds to a counter."""
     node = after.made_by("Add", "Sub")
     if node is None or before.dtype not in (dtypes.INT32, dtypes.INT64) or before.shape not in ((), (1,)):
         return None

@@ -71,7 +71,7 @@ class _Row:
         return [self.known.get(value, value) for value in graph.outputs]
 
     def _loop(self, node: Node, taken: Value) -> list[Value]:
-        """It makes no pass unless the branch is taken."""
+        """Move a Loop out of a branch, so that it makes no pass unless the branch is taken."""
         twin = copy_node(node, dict(self.known))
         twin.set_input(1, self.op.And(taken, is_true(self.op, twin.optional(1))))
         return self.op.emit(twin)

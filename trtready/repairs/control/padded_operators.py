@@ -50,7 +50,7 @@ def compute(pad: "Padding", node: Node) -> list[Value]:
 
 
 def _along_axes(pad: "Padding", node: Node, rest: list[Value | None]) -> list[Value]:
-    """An operator of one ragged operand, which mixes its elements only along certain axes."""
+    """Run an operator that has one padded operand, and mixes its elements only along certain axes."""
     op, x = pad.op, node[0]
     loose, axis = pad.loose_axes(x), node.attrs.get("axis")
     if node.op.startswith("Reduce"):
@@ -95,7 +95,7 @@ def _product(pad: "Padding", node: Node) -> Value:
 
 
 def _broadcast(pad: "Padding", value: Value, shape: Sequence[Dim]) -> Value:
-    """An axis that may turn out to be 1 long repeats its last element."""
+    """Broadcast padded operands. An axis that may turn out to be 1 long repeats its last element."""
     op, positions = pad.op, {}
     for axis, (own, dim) in enumerate(zip(value.dims, shape[len(shape) - value.rank :], strict=True)):
         if own not in (1, dim) and (pad.varies(own) or pad.varies(dim)):
@@ -112,14 +112,14 @@ def _masked(pad: "Padding", value: Value, axes: Sequence[int], fill: float) -> V
 
 
 def front_indices(pad: "Padding", indices: Value, dim: Dim) -> Value:
-    """Indices that count from the front, and that are 0 in the padding."""
+    """Return the indices counted from the front, and 0 in the padding."""
     op = pad.op
     at = op.cast(_masked(pad, indices, range(indices.rank), 0), dtypes.INT64)
     return op.Where(op.Less(at, 0), op.Add(at, pad.length(dim)), at)
 
 
 def _extent(pad: "Padding", dim: Dim) -> Value:
-    """The capacity, read from a shape: inside a subgraph, TensorRT takes no size from a tensor's contents."""
+    """Return the capacity, read from a shape: in a subgraph, TensorRT takes no size from a tensor's contents."""
     capacity = pad.capacity(dim)
     return size(pad.op, pad.every(dim), 0) if dims.from_data(capacity) else pad.length(capacity)
 

@@ -170,7 +170,7 @@ def _resize(pad: "Padding", node: Node) -> list[View]:
 
 
 def _either(pad: "Padding", node: Node) -> list[View]:
-    """Both branches are computed, and one is chosen."""
+    """Stand for an If by computing both branches and choosing one."""
     op, (then, otherwise) = pad.op, branches(node)
     if not (cannot_fail(then) and cannot_fail(otherwise)):
         refuse(node)
@@ -188,7 +188,7 @@ def _either(pad: "Padding", node: Node) -> list[View]:
 
 
 def _interpolated(op: Ops, x: Value, axis: int, sources: Value, cubic: float | None) -> Value:
-    """Linearly, or with this cubic coefficient. The edges repeat."""
+    """Interpolate linearly, or cubically with the given coefficient. The edges repeat."""
     low, last, terms = op.Floor(sources), op.Sub(size(op, x, axis), 1), []
     for offset in (0, 1) if cubic is None else (-1, 0, 1, 2):
         gap = op.Abs(op.Sub(op.Sub(sources, low), offset))

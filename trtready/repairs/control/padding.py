@@ -27,7 +27,10 @@ from trtready.shapes.operators.control import surely_positive
 
 
 class Padding:
-    """`depth` is that of the graph which holds the subgraph's node. `outside` measures that graph's sizes."""
+    """Rewrites a subgraph so that each size that varies is padded to a fixed capacity.
+
+    `depth` is that of the graph which holds the subgraph's node. `outside` measures that graph's sizes.
+    """
 
     def __init__(self, op: Ops, graph: Graph, depth: int, outside: Ruler) -> None:
         self.op, self.depth, self.outside = op, depth, outside
@@ -58,13 +61,13 @@ class Padding:
         return self.inside(dim) if local else self.outside(dim)
 
     def bind(self, old: Value, new: Value) -> None:
-        """`new` is `old`, whose shape is the same on every pass."""
+        """Record that `new` stands for `old`, whose shape is the same on every pass."""
         self.twins[old] = new
         self._firm.update(symbol for dim in old.shape or () for symbol in dims.symbols_of(dims.resolve(dim)))
         self.inside.read(old, new)
 
     def store(self, old: Value, padded: Value) -> None:
-        """`padded` is `old` with each loose axis at its capacity."""
+        """Record that `padded` stands for `old`, with each varying axis padded to its capacity."""
         if self.loose_axes(old):
             self.views[old] = partial(self._gather, old, padded)
         else:
@@ -111,7 +114,7 @@ class Padding:
         self.bind(old, op.cast(op.Reshape(op.pack(*map(self.length, items)), list(old.dims)), old.dtype))
 
     def _note_windows(self, node: Node) -> None:
-        """`x[i:i+3]` is never longer than 3, wherever it is cut short."""
+        """Record the bound on a slice of fixed length: `x[i:i+3]` is never longer than 3, wherever it is cut short."""
         if node.optional(4) and min(node[4].ints or [0]) < 1:
             return
         axes = node[3].ints if node.optional(3) else range(len(node[1].items or ()))

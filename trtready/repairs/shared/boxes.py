@@ -55,7 +55,7 @@ def suppress(
 
 
 def _edges(op: Ops, boxes: Value, centred: bool) -> list[Value]:
-    """The two low edges, then the two high ones."""
+    """Return the two low edges of each box, then the two high ones."""
     first, second = part(op, boxes, 2, 0, 2), part(op, boxes, 2, 2)
     if centred:
         low, high = op.Sub(first, op.Mul(second, 0.5)), op.Add(first, op.Mul(second, 0.5))
@@ -83,7 +83,10 @@ class _Span(NamedTuple):
 
 @dataclass
 class RoiPooling:
-    """`mode` is "avg", "max" (of the weighted corners, as ONNX has it) or "peak" (of the interpolated samples)."""
+    """RoiAlign written in gathers and sums.
+
+    `mode` is "avg", "max" (of the weighted corners, as ONNX has it) or "peak" (of the interpolated samples).
+    """
 
     op: Ops
     height: int

@@ -83,4 +83,7 @@ def _is_right_kind(name: str, content: object) -> bool:
         return isinstance(content, int | float)
     if name in _LISTS:
         return isinstance(content, tuple) and all(isinstance(part, int | float) for part in content)
+    if name == "scale":  # Crop's is a list.
+        parts = content if isinstance(content, tuple) else (content,)
+        return all(isinstance(part, int | float) for part in parts)
     return name not in _TEXTS or isinstance(content, str)

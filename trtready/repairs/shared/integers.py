@@ -23,7 +23,7 @@ LARGE_WEIGHT = 1 << 14
 
 
 def limits(dtype: int) -> tuple[int, int]:
-    """Of what the carrier holds."""
+    """Return the least and greatest value of an integer type, as the wider type that carries it holds them."""
     if dtype == dtypes.BOOL:
         return 0, 1
     span = 1 << dtypes.bits(dtype)
@@ -32,7 +32,7 @@ def limits(dtype: int) -> tuple[int, int]:
 
 
 def range_of(op: Ops, x: Value) -> tuple[float, float]:
-    """Bounds that are finite only if `x` holds whole numbers."""
+    """Return bounds on the elements of `x`, which are finite only if it holds whole numbers."""
     if x in op.ranges:
         return op.ranges[x]
     if x.dtype not in CARRIERS and x.dtype not in (dtypes.BOOL, dtypes.INT32, dtypes.INT64):
@@ -45,7 +45,7 @@ def range_of(op: Ops, x: Value) -> tuple[float, float]:
 
 
 def widen(op: Ops, x: Value, to: int = 0) -> Value:
-    """The numbers in `x` as the type `to`, or by default in their carrier."""
+    """Return the numbers in `x` as the type `to`, or by default in the wider type that carries theirs."""
     if x.dtype not in CARRIERS:
         return op.cast(x, to or x.dtype)
     to = to or CARRIERS[x.dtype]
@@ -65,7 +65,7 @@ def widen(op: Ops, x: Value, to: int = 0) -> Value:
 
 
 def narrow(op: Ops, x: Value, dtype: int, wraps: bool = True) -> Value:
-    """`x` as `dtype`. Without `wraps`, the caller knows that it holds whole numbers that fit."""
+    """Return `x` as `dtype`. Without `wraps`, the caller knows that it holds whole numbers that fit."""
     if not wraps and dtype in CARRIERS and not _fits(op, x, dtype):
         op.ranges[x] = limits(dtype)
     return op.cast(x, dtype)
@@ -81,7 +81,7 @@ def signed_twin(op: Ops, x: Value) -> tuple[Value, int]:
 
 
 def unsigned_half(op: Ops, bits: Value) -> Value:
-    """A uint64 shifted right by one."""
+    """Return a uint64 shifted right by one."""
     half = floor_divide(op, bits, 2)
     return op.Sub(half, op.Where(op.Less(half, 0), SIGN_BIT, 0))
 

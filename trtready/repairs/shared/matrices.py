@@ -32,7 +32,7 @@ def eliminate(op: Ops, x: Value) -> tuple[Value, Value]:
 
 
 def inverse(op: Ops, x: Value) -> Value:
-    """NaN for a singular matrix."""
+    """Return the inverse of each matrix, and NaN for a singular one."""
     count, wide = fixed(x, -1, "number of columns"), single(op, x)
     identity = op.Expand(np.eye(count, dtype=dtypes.to_numpy(wide.dtype)), op.Shape(x))
     determinant, reduced = eliminate(op, op.Concat(wide, identity, axis=-1))

@@ -41,7 +41,7 @@ class Ruler:
         self._readings.setdefault(dims.resolve(dim), lambda: holder)
 
     def read(self, facts: Value, holder: Value) -> None:
-        """`holder` has the shape and the elements that are known of `facts`."""
+        """Take sizes from `holder`, which has the shape and the elements that are known of `facts`."""
         for axis, dim in enumerate(facts.shape or ()):
             self._readings.setdefault(dims.resolve(dim), partial(size, self.op, holder, axis))
         for index, item in enumerate(facts.items or ()):
@@ -123,7 +123,7 @@ def upper_bound(dim: Dim, is_loose: Callable[[Symbol], bool], known: dict[Dim, D
 
 
 def unbounded_symbols(values: Iterable[Value], known: dict[Dim, Dim]) -> set[Symbol]:
-    """The numbers from data that, each on its own, can make one of these tensors as large as they like."""
+    """Return the sizes from data that, each on its own, can make one of these tensors arbitrarily large."""
     sizes = {dims.resolve(dim) for value in values for dim in value.shape or ()}
     return {
         symbol

@@ -18,7 +18,7 @@ def note_emulation(op: Ops) -> None:
 
 
 def centred(op: Ops, x: Value, zero: Value | None, axis: int = -1) -> Value:
-    """`x` less its zero point, as float32. A vector of zero points lies along `axis`."""
+    """Return `x` less its zero point, as float32. A vector of zero points lies along `axis`."""
     numbers = widen(op, x, dtypes.FLOAT)
     if zero is None or (zero.const is not None and not zero.const.astype("f").any()):
         return numbers
@@ -26,7 +26,7 @@ def centred(op: Ops, x: Value, zero: Value | None, axis: int = -1) -> Value:
 
 
 def along(op: Ops, parameter: Value, axis: int, rank: int) -> Value:
-    """A scale or zero point, shaped to broadcast."""
+    """Return a scale or zero point, shaped to broadcast along an axis."""
     if parameter.sizes == (1,):
         return op.scalar(parameter)
     return trailing(op, parameter, rank - axis_of(axis, rank) - 1) if parameter.rank == 1 else parameter

@@ -14,7 +14,7 @@ _TYPE_ATTRIBUTES = (RESULT_TYPE_ATTRIBUTES | COMPUTE_TYPE_ATTRIBUTES) - {"to"}
 
 
 def may_retype(node: Node) -> bool:
-    """An operator that is unknown, or still waits for a repair of its own, may depend on its exact types."""
+    """Whether a node's types may be changed. One that is unknown, or awaits its own repair, may depend on them."""
     return schemas.signature(node.op) is not None and not {"no_importer", "unknown_operator"} & set(node.refusals or ())
 
 
@@ -25,7 +25,7 @@ def retyped(
     lift: Callable[[Value], Value],
     lower: Callable[[Value, int], Value],
 ) -> list[Value]:
-    """The node again with each type in its carrier. `lift` converts an operand, and `lower` a result back."""
+    """Make the node again with each type in its carrier. `lift` converts an operand, and `lower` a result back."""
 
     def lifted(value: Value) -> Value:
         return lift(value) if value.dtype in carriers else value

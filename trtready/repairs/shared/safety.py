@@ -19,12 +19,12 @@ _KEEP_ELEMENTS = names("Cast Flatten Gather Reshape Slice Squeeze Transpose Unsq
 
 
 def divides_by_data(node: Node) -> bool:
-    """An integer division by 0 stops a run."""
+    """Whether the node is an integer division whose divisor might be 0, which would stop a run."""
     return node.op in ("Div", "Mod") and node[1].dtype in dtypes.INTEGERS and 0 in (node[1].ints or [0])
 
 
 def cannot_fail(branch: Graph, is_zero: Callable[[Dim], bool] = lambda dim: dim == 0) -> bool:
-    """`is_zero` says which sizes are 0 whenever the branch is not taken."""
+    """Whether a branch can safely run when it is not taken. `is_zero` says which sizes are 0 then."""
     return all(
         node.inputs
         and not node.fault

@@ -27,14 +27,14 @@ def required(node: Node, name: str) -> Any:
 
 
 def table(node: Node, *names: str, default: Any = ()) -> Array:
-    """The first of these attributes that is given, as a list or as a tensor."""
+    """Return the first of these attributes that is given, as an array."""
     given = (node.attrs[key] for name in names for key in (name, f"{name}_as_tensor") if key in node.attrs)
     content = next(given, default)
     return content.numpy() if isinstance(content, Tensor) else np.asarray(content)
 
 
 def features(op: Ops, x: Value, dtype: int = dtypes.FLOAT) -> Value:
-    """One row for each sample."""
+    """Return the input as a matrix with one row for each sample."""
     return op.cast(op.Unsqueeze(x, [0]) if x.rank == 1 else x, dtype)
 
 

@@ -45,19 +45,19 @@ def running_total(op: Ops, counts: Value) -> Value:
 
 
 def hits(op: Ops, mask: Value) -> Value:
-    """Where a boolean vector is true."""
+    """Return the positions at which a boolean vector is true."""
     ones = op.cast(mask, dtypes.INT32)
     totals = running_total(op, ones)
     return placed(op, op.Mul(part(op, totals, 0, 1), ones), op.Gather(totals, size(op, ones, 0)))
 
 
 def non_zero(op: Ops, mask: Value) -> Value:
-    """The same with the operator, for a target that has it. Another lowers it to `hits`."""
+    """Return what `hits` does, through NonZero. A target that lacks the operator lowers it to `hits`."""
     return op.Squeeze(op.NonZero(mask), [0])
 
 
 def coordinates(op: Ops, positions: Value, sizes: list[Value]) -> list[Value]:
-    """Flat positions as one index for each axis."""
+    """Return flat positions as one index for each axis."""
     found = []
     for length in reversed(sizes[1:]):
         divisor = op.Max(length, 1)
@@ -95,7 +95,7 @@ def stable_order(op: Ops, rows: Value) -> Value:
 
 
 def _precedes(op: Ops, a: Value, b: Value, if_equal: Value) -> Value:
-    """NaN comes last."""
+    """Return where one element sorts before the other. NaN comes last."""
     less, greater = op.Less(a, b), op.Greater(a, b)
     if a.dtype in dtypes.FLOATS:
         odd_a, odd_b = op.IsNaN(a), op.IsNaN(b)

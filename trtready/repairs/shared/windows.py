@@ -8,7 +8,7 @@ from trtready.rewrite.ops import Operand, Ops
 
 
 class Slide(NamedTuple):
-    """`positions` has a row for each window. The input, with its padding, ends at `padded_end`."""
+    """The windows along one axis. `positions` has a row for each, and the padded input ends at `padded_end`."""
 
     positions: Value
     padded_end: Value

@@ -87,6 +87,8 @@ def conv_transpose(node: Node, solver: Solver) -> Out:
     count = len(weights) - 2
     extras = node.attrs.get("output_padding") or (0,) * count
     check_count(weights[2:], len(x) - 2, "kernel sizes")
+    if 0 < len(node.attrs.get("output_shape", ())) < count:
+        raise ShapeError(f"has an output shape of fewer than {count} sizes")
     check_count(extras, count, "output paddings")
     sizes = [
         size * w.stride if _same(node) else (size - 1) * w.stride + extra + w.reach - w.before - w.after
