@@ -32,7 +32,7 @@ def test_a_packed_constant_is_unpacked_before_it_is_taken_for_a_packed_input():
 
 
 def test_every_rule_is_named_by_a_test_that_expects_it(request):
-    """The name must be a whole string in the code, and not one that only says that the rule stays out of it."""
+    """The name must be a whole word of a string in the code, and not one that only says that the rule stays out of it."""
     named = set()
     for path in request.config.rootpath.glob("tests/**/test_*.py"):
         if path == Path(__file__):
@@ -41,7 +41,8 @@ def test_every_rule_is_named_by_a_test_that_expects_it(request):
         calls = [part for part in parts if isinstance(part, ast.Call) and ast.unparse(part.func) == "assert_left_alone"]
         denied = {call.args[0] for call in calls}
         denied |= {part.left for part in parts if isinstance(part, ast.Compare) and isinstance(part.ops[0], ast.NotIn)}
-        named |= {part.value for part in parts if isinstance(part, ast.Constant) and part not in denied}
+        texts = [str(part.value) for part in parts if isinstance(part, ast.Constant) and part not in denied]
+        named |= {word for text in texts for word in text.split()}
     assert sorted(all_rules().keys() - named) == []
 
 

@@ -64,6 +64,7 @@ def test_classic_tensorrt_keeps_suppression_and_puts_its_picks_in_order():
     proto, feed = suppression(), candidates(np.random.default_rng(3), 2, 3, 9)
     feed |= {"most": np.array([4]), "least": np.float32([0])}
     result = prepared(proto, target="tensorrt")
+    assert "picks_out_of_order" in result.rules
     assert result.ops.count("NonMaxSuppression") == 1
     assert not result.work.blockers
     (picks,) = run(proto, feed)
@@ -105,7 +106,9 @@ def test_roi_align_on_random_inputs(ratio, mode, corners):
 
 
 def test_classic_tensorrt_keeps_roi_align_with_its_ratio_written_out():
-    (node,) = prepared(roi_align('mode="avg"'), target="tensorrt").work.model.graph.nodes
+    result = prepared(roi_align('mode="avg"'), target="tensorrt")
+    assert result.rules == ["default_sampling_ratio"]
+    (node,) = result.work.model.graph.nodes
     assert (node.op, node.attrs["sampling_ratio"]) == ("RoiAlign", 0)
     assert_left_alone("default_sampling_ratio", roi_align("sampling_ratio=2"), target="tensorrt")
 

@@ -128,3 +128,9 @@ def test_a_malformed_node_is_blocked_by_name(node, opset, reason):
     text = f"(float[1,4,4,4] x) => (float[] y) {{ [bad] y = {node} }}"
     blockers = prepared(model(text, opset, MICROSOFT | {"ai.onnx.ml": 3}, two=[2, 2])).work.blockers
     assert [blocker for blocker in blockers if blocker.node == "bad" and reason in blocker.reason], blockers
+
+
+@pytest.mark.parametrize("node", ["BitwiseXor(t, x)", 'BitShift<direction="LEFT">(t, x)', "Cast<to=4>(t)"])
+def test_an_operand_of_unknown_type_is_no_fault_of_ours(node):
+    proto = model(f"(uint32[3] x) => (uint32[3] y) {{ t = my.Plugin(x) \n y = {node} }}", domains={"my": 1})
+    assert "Plugin" in [blocker.op for blocker in prepared(proto).work.blockers]

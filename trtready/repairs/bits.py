@@ -6,7 +6,7 @@ import numpy as np
 
 from trtready.graph import Node, Value, dtypes
 from trtready.repairs.shared import clamped, floor_divide
-from trtready.repairs.shared.integers import narrow, range_of, unsigned_half, widen
+from trtready.repairs.shared.integers import narrow, need_types, range_of, unsigned_half, widen
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, rule
 
@@ -18,6 +18,7 @@ _FRACTION_BITS = {dtypes.FLOAT: 23, dtypes.FLOAT16: 10, dtypes.BFLOAT16: 7}
 @rule("BitwiseAnd BitwiseOr BitwiseXor BitwiseNot", kind="exact")
 def bitwise_logic(node: Node, op: Ops) -> Value:
     """TensorRT lacks bitwise logic. A constant mask becomes remainders; otherwise a table gives four bits at a time."""
+    need_types(*node)
     dtype = node[0].dtype
     if node.op == "BitwiseNot":
         return narrow(op, op.Sub(-1, widen(op, node[0])), dtype, wraps=dtype in dtypes.UNSIGNED)
@@ -66,6 +67,7 @@ def _by_digits(op: Ops, name: str, a: Value, b: Value, count: int, signed: bool)
 def bit_shift(node: Node, op: Ops) -> Value:
     """TensorRT lacks BitShift, which becomes a product with a power of two, or a quotient that rounds down."""
     dtype, left = node[0].dtype, node.attrs["direction"] == "LEFT"
+    need_types(*node)
     x, count, width = widen(op, node[0]), widen(op, node[1]), dtypes.bits(node[0].dtype)
     count = op.Where(op.Or(op.Less(count, 0), op.Greater(count, width)), width, count)
     shifted = x

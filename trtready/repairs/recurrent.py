@@ -6,7 +6,7 @@ from typing import Any
 from trtready.graph import Node, Value, dtypes
 from trtready.repairs.shared import clamped, fixed, operands, part, plus, size, trailing
 from trtready.rewrite.ops import Ops
-from trtready.rewrite.rule import rule
+from trtready.rewrite.rule import Decline, rule
 from trtready.target import layers
 
 Function = Callable[[Value], Value]
@@ -61,6 +61,8 @@ def _activations(node: Node, op: Ops) -> Iterator[Function]:
         return lambda x: op.multi(name, 1, x, **attrs)[0]
 
     for written in node.attrs.get("activations") or _USUAL[node.op] * 2:
+        if written.lower() not in _SPELLINGS:
+            raise Decline(f"its activation {written!r} is not one that ONNX defines")
         name = _SPELLINGS[written.lower()]
         yield function(name, {key: next(given[key], default) for key, default in _PARAMETERS[name].items()})
 

@@ -62,7 +62,7 @@ def narrow_integers(node: Node, op: Ops) -> Value | list[Value] | None:
         return widen(op, x, node.attrs["to"]) if x.tensor or x.made_by("Cast") else None
     if node.op == "Gather" and x.tensor and x.tensor.size > LARGE_WEIGHT and dtypes.bits(x.dtype) <= 8:
         return narrow(op, op.redo(node, [widen(op, x, dtypes.FLOAT), node[1]])[0], x.dtype, wraps=False)
-    if node.op in ("GridSample", "MaxPool", "Resize") and dtypes.bits(x.dtype) <= 16:
+    if node.op in ("GridSample", "MaxPool", "Resize") and x.dtype and dtypes.bits(x.dtype) <= 16:
         results = op.redo(node, [widen(op, x, dtypes.FLOAT), *node.inputs[1:]])
         selects = node.attrs.get("mode", "linear" if node.op == "GridSample" else "nearest") == "nearest"
         return [narrow(op, results[0], x.dtype, wraps=not selects), *results[1:]]

@@ -29,7 +29,7 @@ _ATTRIBUTE_KINDS: dict[int, tuple[bool, type | tuple[type, ...]]] = {
 """For each type of attribute, whether it is a list, and the class of its content."""
 _POSITIVE = names(
     "blocksize dilations group hidden_size kernel_shape kv_num_heads n_targets num_groups num_scan_inputs "
-    "offset_group output_height output_width pooled_shape q_num_heads size strides targets"
+    "offset_group output_height output_width p pooled_shape q_num_heads size strides targets"
 )
 """Attributes that hold only numbers above 0."""
 _TYPE_ATTRIBUTES = RESULT_TYPE_ATTRIBUTES | COMPUTE_TYPE_ATTRIBUTES
@@ -58,6 +58,7 @@ _OPERAND_RANKS = {
     "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss": "2+ 1+ 1",
     "NonMaxSuppression": "3 3",
     "OneHot": "* one 1",
+    "Pad": "* 1 * 1",
     "QLinearConv": "3+ * * 3+",
     "Range": "one one one",
     "RoiAlign": "4 2 1",

@@ -11,6 +11,7 @@ import numpy as np
 from trtready.graph import Value, dtypes
 from trtready.repairs.shared import derived, floor_divide
 from trtready.rewrite.ops import Ops
+from trtready.rewrite.rule import Decline
 
 CARRIERS = {
     **dict.fromkeys((dtypes.INT4, dtypes.UINT4, dtypes.INT8, dtypes.UINT8, dtypes.INT16, dtypes.UINT16), dtypes.INT32),
@@ -20,6 +21,12 @@ CARRIERS = {
 SIGN_BIT = -(2**63)
 LARGE_WEIGHT = 1 << 14
 """8-bit constants of more elements than this stay 8 bits wide in the file."""
+
+
+def need_types(*values: Value) -> None:
+    """Decline unless the element types are known, which those of a plugin's results may not be."""
+    if not all(value.dtype for value in values):
+        raise Decline("the type of an operand is not known", "State the type of that tensor in the file's value_info.")
 
 
 def limits(dtype: int) -> tuple[int, int]:
@@ -100,6 +107,7 @@ def _wrap(op: Ops, x: Value, dtype: int) -> Value:
     if dtype == dtypes.UINT64 and x.dtype in dtypes.FLOATS:
         x = op.cast(x, dtypes.DOUBLE if x.dtype == dtypes.DOUBLE else dtypes.FLOAT)
         return op.cast(op.Where(op.Less(x, 2.0**63), x, op.Sub(x, 2.0**64)), dtypes.INT64)
+    need_types(x)
     x = op.cast(x, dtypes.INT64 if dtypes.bits(x.dtype) == 64 else CARRIERS[dtype])
     low, high = limits(dtype)
     wrapped = op.Add(op.Mod(op.Sub(x, low), high - low + 1), low)

@@ -134,6 +134,9 @@ def scan(node: Node, solver: Solver) -> list[Out]:
     count = lengths[0] if lengths else Unknown(True)
     axes = node.attrs.get("scan_output_axes") or [0] * (len(results) - carried)
     check_count(axes, len(results) - carried, "axes", "stacked outputs")
+    for side, listed in (("input", len(inputs) - carried), ("output", len(results) - carried)):
+        if directions := node.attrs.get(f"scan_{side}_directions"):
+            check_count(directions, listed, "directions", f"scanned {side}s")
     finals = [_final(initial, last, False, solver) for initial, last in zip(inputs[:carried], results, strict=False)]
     return finals + [_stacked(value, count, axis, solver) for value, axis in zip(results[carried:], axes, strict=True)]
 
