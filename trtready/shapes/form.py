@@ -78,7 +78,9 @@ def check_form(node: Node) -> None:
     """Raise `ShapeError` if the node's operands or attributes are not those that its operator takes."""
     found = schemas.signature(node.op)
     if found is not None:
-        _check_operands(node, found)
+        _check_operands(node.op, tuple([value and value.dtype for value in node.inputs]))
+        if len(node.outputs) > found.most_outputs:
+            _check_outputs(node, found)
         for name in found.required_attributes:
             if name not in node.attrs:
                 raise ShapeError(f"lacks its attribute {name!r}")
@@ -88,32 +90,36 @@ def check_form(node: Node) -> None:
         check_ranks(node, _RANKS[node.op])
 
 
-def _check_operands(node: Node, found: schemas.Signature) -> None:
-    inputs = node.inputs
-    if len(inputs) > found.most_inputs and any(inputs[found.most_inputs :]):
+@cache
+def _check_operands(op: str, inputs: tuple[int | None, ...]) -> None:
+    """Check the operands, given as their types, with None for one that is left out. Forms that pass are cached."""
+    found = schemas.signature(op)
+    assert found is not None
+    if any(dtype is not None for dtype in inputs[found.most_inputs :]):
         raise ShapeError(f"has {len(inputs)} inputs, and takes {found.most_inputs}")
     for index in found.required_inputs:
         if index >= len(inputs) or inputs[index] is None:
             raise ShapeError(f"lacks its input {found.schema.inputs[index].name!r}")
     if found.variadic and None in inputs[len(found.inputs) - 1 :]:
         raise ShapeError(f"lacks one of its inputs {found.schema.inputs[-1].name!r}")
-    for index, value in enumerate(inputs):
-        if value is not None and value.dtype in _unreadable_types(node.op, index):
-            raise ShapeError(f"has the type {dtypes.name(value.dtype)} in its input {index}, which it does not take")
+    for index, dtype in enumerate(inputs):
+        if dtype and dtype in _unreadable_types(found, index):
+            raise ShapeError(f"has the type {dtypes.name(dtype)} in its input {index}, which it does not take")
+
+
+def _check_outputs(node: Node, found: schemas.Signature) -> None:
     # Before opset 14, a BatchNormalization in training mode had two more outputs.
     most_outputs = 5 if node.op == "BatchNormalization" else found.most_outputs
     if any(map(node.uses_output, range(most_outputs, len(node.outputs)))):
         raise ShapeError(f"has {len(node.outputs)} outputs, and gives {most_outputs}")
 
 
-@cache
-def _unreadable_types(op: str, index: int) -> frozenset[int]:
+def _unreadable_types(found: schemas.Signature, index: int) -> frozenset[int]:
     """Return the types that make no sense for an operand: strings for numbers, and anything else for integers.
 
     Other types that ONNX forbids are left to the repairs and to the runtimes.
     """
-    found = schemas.signature(op)
-    allowed = found.allowed.get(found.input_variable(index)) if found else None
+    allowed = found.allowed.get(found.input_variable(index))
     if not allowed or dtypes.STRING in allowed:
         return frozenset()
     return dtypes.KNOWN - dtypes.INTEGERS if allowed <= dtypes.INTEGERS else frozenset({dtypes.STRING})
