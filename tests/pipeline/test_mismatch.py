@@ -65,7 +65,7 @@ def test_the_parse_check_sees_a_misread_node(prepare, tmp_path):
 
 
 def test_a_comparison_that_shows_nothing_is_not_passed(prepare):
-    report = prepare(model("(float[n,4] x) => (float[n,4] y) { a = Abs(x) \n b = Neg(a) \n y = Relu(b) }"))
+    report = prepare(model("(float[n,4] x) => (float[n,4] y) { y = Sub(x, x) }"))
     assert (report.status, report.stage("repair_check").status) == ("ready", "skipped")
     assert "not compared" in report.verdict and "not run" in report.verdict
 

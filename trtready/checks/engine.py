@@ -1,9 +1,9 @@
 """The engine check, which needs a GPU: the engine itself, against the reference on the CUDA provider."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from trtready.checks import variants
@@ -15,6 +15,7 @@ from trtready.checks.references import references
 from trtready.checks.run import Check, Findings, Policy, run_check
 from trtready.checks.runnable import Opener, Runnable, Runner
 from trtready.checks.setup import CheckSetup, Trial
+from trtready.checks.steering import Steering
 from trtready.checks.tolerance import coarsest
 from trtready.outcome import Outcome
 
@@ -45,13 +46,22 @@ def check_engine(setup: CheckSetup, engines: Engines) -> Outcome[Any]:
         lambda: setup.runnable,
         Policy(tolerance, FROM_OUTSIDE, on_crash="mismatch", probes=_MOST_BUILDS, is_engine=True),
     )
-    outcome = run_check(setup, check, partial(_feeds, setup))
+    steering = Steering(setup, lambda: setup.runnable, any(node.op == "If" for node in model.graph.walk()))
+    outcome = run_check(
+        setup, check, lambda evidence: itertools.chain(_feeds(setup, evidence), steering.feeds(evidence))
+    )
     assert outcome.product
     if outcome.result == "skipped" and setup.options.require_gpu:
         return Outcome("fault", f"--require-gpu was given, but the engine was not compared: {outcome.reason}")
     gaps = [f"the engine's {name!r} depends on random draws, and was not compared" for name in sorted(varying)]
-    if outcome.passed and (uncompared := outcome.product.uncompared):
-        gaps.append(f"the engine ran on {uncompared[-1].label}, but no reference did")
+    compared = [feed.shapes for feed in outcome.product.evidence.feeds]
+    if outcome.passed and (alone := [feed for feed in outcome.product.refused if feed.shapes not in compared]):
+        gaps.append(f"the engine ran on {alone[-1].label}, but no reference did")
+    if outcome.passed:
+        gaps += [
+            f"{name!r} was always {why} in the engine check" for name, why in outcome.product.evidence.unseen.items()
+        ]
+        gaps += [f"no input took {branch}" for branch in steering.missed if branch.computes and not setup.coverage][:1]
     return replace(outcome, gaps=[*outcome.gaps, *gaps], notes=[*outcome.notes, *_provider_notes(outcome.product)])
 
 

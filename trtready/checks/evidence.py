@@ -1,5 +1,6 @@
 """What the comparisons of one check have shown, output by output."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from trtready.checks.excuses import Assessment
@@ -13,6 +14,8 @@ _MOST_NAMED = 3
 class Evidence:
     stage: str
     comparisons: list[Comparison] = field(default_factory=list)
+    feeds: list[Feed] = field(default_factory=list)
+    """The inputs that were compared."""
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     trouble: str = ""
@@ -32,11 +35,12 @@ class Evidence:
 
     @property
     def is_enough(self) -> bool:
-        """An output that is always the same, beside others that vary, is taken to be meant so."""
+        """Whether some output has varied, and none was only ever empty or NaN."""
         return bool(self._shown) and all(why == "constant" for why in self.unseen.values())
 
     def add(self, feed: Feed, reference: str, assessment: Assessment, want: Arrays) -> None:
         self.comparisons.append(Comparison(self.stage, feed.label, reference, assessment.errors))
+        self.feeds.append(feed)
         self.notes += assessment.notes
         self.gaps += [gap for gap in assessment.gaps if gap not in self.gaps]
         for error in assessment.errors:
@@ -44,6 +48,10 @@ class Evidence:
                 self._shown.add(error.name)
             elif self._vacuous.get(error.name) != "constant":
                 self._vacuous[error.name] = error.vacuous
+
+    def settle(self, outputs: Iterable[str]) -> None:
+        """Count outputs as shown that can never vary, since their one value was compared."""
+        self._shown.update(list(outputs))
 
     def describe_unseen(self) -> str:
         return "; ".join(f"{name!r} was always {why}" for name, why in list(self.unseen.items())[:_MOST_NAMED])

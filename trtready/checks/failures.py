@@ -82,8 +82,8 @@ def node_named_in(message: str, nodes: Sequence[Node]) -> Node | None:
     return max(quoted, key=lambda node: len(node.name), default=None)
 
 
-def timeout(feed: Feed, error: RunError) -> Outcome[Any]:
-    reason = f"a run of the model on {feed.label} gave {error}"
+def timeout(error: RunError) -> Outcome[Any]:
+    reason = f"a run of the model gave {error}"
     hint = "Allow more time with --timeout, give inputs that end sooner with --inputs, or pass --no-verify."
     return Outcome("blocked", reason, blockers=[Blocker("", "", f"Nothing was compared: {reason}.", hint)])
 

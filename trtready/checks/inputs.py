@@ -34,6 +34,8 @@ class Feed:
     label: str
     arrays: Arrays
     real: bool = False
+    unusual: bool = False
+    """Made up to reach a corner of the graph, at a scale that says nothing about real inputs."""
 
     @property
     def shapes(self) -> dict[str, list[int]]:

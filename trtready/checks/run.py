@@ -65,8 +65,8 @@ class Findings:
     """Why earlier references did not load."""
     reference_error: str = ""
     """Why no reference ran the last inputs that none did."""
-    uncompared: list[Feed] = field(default_factory=list)
-    """The inputs that only the subject ran."""
+    refused: list[Feed] = field(default_factory=list)
+    """The inputs that no reference ran."""
     loaded: bool = False
     crashed_on: Feed | None = None
 
@@ -96,15 +96,14 @@ class _Loop:
         if self._subject.first() is None:
             return failures.crash(setup, check.subject, check.policy.on_crash, None, self._subject.refusals[0])
         self._findings.loaded = True
-        for trial in feeds(self._evidence):
-            try:
+        try:
+            for trial in feeds(self._evidence):
                 if failure := self._try(trial):
                     return failure
-            except RunTimeout as error:  # Other inputs would most likely take as long.
-                if not self._evidence.count:
-                    return failures.timeout(trial.feed, error)
-                self._evidence.gaps.append(f"a run on {trial.feed.label} took too long, and no more inputs were tried")
-                break
+        except RunTimeout as error:  # Other inputs would most likely take as long.
+            if not self._evidence.count:
+                return failures.timeout(error)
+            self._evidence.gaps.append(f"a run of the reference gave {error}, so no more inputs were tried")
         if not self._evidence.count and self._references.out_of_memory:
             raise self._references.out_of_memory
         return self._conclude()
@@ -116,6 +115,8 @@ class _Loop:
             evidence.gaps.append(f"{feed.label} lies outside the profile, so {check.subject.what} did not run it")
             return None
         expected = self._expected(trial)
+        if expected is None and not check.policy.is_engine:
+            return None
         try:
             got = self._subject.run(feed.arrays)[1]
         except RunError as error:
@@ -124,8 +125,6 @@ class _Loop:
             self._findings.crashed_on = feed
             return failures.crash(setup, check.subject, check.policy.on_crash, feed, str(error))
         if expected is None:
-            self._findings.uncompared.append(feed)
-            self._keep(feed, got)
             return None
         reference, want = expected
         if failures.passes_size_limit(setup, got, want):
@@ -144,6 +143,7 @@ class _Loop:
             raise
         except RunError as error:
             self._findings.reference_error = str(error)
+            self._findings.refused.append(trial.feed)
             self._evidence.trouble = f"no runtime runs the reference ({error})"
             if trial.feed.real:
                 self._evidence.gaps.append(f"the reference does not run on {trial.feed.label} ({error})")
@@ -152,7 +152,7 @@ class _Loop:
     def _must_run(self, feed: Feed, reference: Runnable | None, error: RunError) -> bool:
         """Whether it is the subject's fault that it failed, and not that of inputs which the original refuses too."""
         if reference is None:
-            return self._check.policy.is_engine and not self._references.refused_last_feed
+            return not self._references.refused_last_feed
         if feed.real or reference.provider != "reference":
             return True
         return not self._references.refused_last_feed and not failures.is_bad_value(error)

@@ -16,6 +16,7 @@ from trtready.graph import Model, dtypes
 from trtready.graph.naming import assign_names
 from trtready.options import Options
 from trtready.progress import Listener, silent
+from trtready.report.coverage import Coverage
 from trtready.report.precision import Precision
 from trtready.rewrite.prepared import Prepared
 from trtready.serialised import SerialisedModel
@@ -44,6 +45,7 @@ class CheckSetup:
     listener: Listener = silent
     trials: Sequence[Trial] = ()
     """The inputs that the prepared model has run, with its outputs."""
+    coverage: Coverage | None = None
     file: Path | None = None
     """The saved model, once there is one."""
     precision: Precision | None = None

@@ -20,5 +20,7 @@ def junit_xml(summary: Summary) -> str:
         if not build.passed:
             kind = "error" if build.status == "error" else "failure"
             ElementTree.SubElement(case, kind, type=build.status, message=build.message).text = build.folder
+        elif build.gaps:
+            ElementTree.SubElement(case, "system-out").text = "\n".join(build.gaps)
     ElementTree.indent(root)
     return _NOT_XML.sub("?", ElementTree.tostring(root, "unicode", xml_declaration=False)) + "\n"

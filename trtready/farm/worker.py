@@ -14,6 +14,7 @@ from trtready.options import Options
 from trtready.output.scratch import clear_abandoned
 from trtready.report import Report
 from trtready.report.builds import Build
+from trtready.report.verdict import caveats
 
 
 def unfinished(job: PlannedBuild, folder: Path, message: str = "") -> Build:
@@ -89,6 +90,7 @@ def _describe(build: Build, report: Report) -> None:
         build.message = f"{place}: {first.reason}" if place else first.reason
         if others:
             build.message += f" (and {others} more)"
+    build.gaps = caveats(report) if build.passed else []
     build.engine_checked = any(stage.name == "engine_check" and stage.status == "passed" for stage in report.stages)
     build.engine_bytes = report.engine.bytes if report.engine else None
     if report.benchmark and report.benchmark.on_gpu:

@@ -9,9 +9,10 @@ from trtready.graph.naming import DimNames
 from trtready.outcome import Outcome, Repro
 from trtready.pipeline.stages import STAGES
 from trtready.report import Report, Source, Status
+from trtready.report.coverage import Coverage
 from trtready.report.findings import Boundary, Profile, Stage, StageStatus
 from trtready.report.precision import Precision
-from trtready.report.verdict import verdict
+from trtready.report.verdict import caveats, verdict
 from trtready.rewrite.prepared import Prepared
 
 _STAGE_STATUS: dict[str, StageStatus] = {
@@ -95,7 +96,8 @@ def assemble(run: Run, result: Result) -> Report:
         files=list(run.files),
         cached=result.cached,
     )
-    return replace(report, verdict=verdict(report))
+    coverage = report.coverage and replace(report.coverage, gaps=caveats(report))
+    return replace(report, coverage=coverage, verdict=verdict(report))
 
 
 def _stage(name: str, outcome: Outcome[Any]) -> Stage:
@@ -113,6 +115,7 @@ def graph_outcomes(prepared: Prepared) -> dict[str, Outcome[Any]]:
 def describe(
     prepared: Prepared,
     precision: Precision | None = None,
+    coverage: Coverage | None = None,
     profiles: Sequence[Profile] | None = None,
     versions: Mapping[str, str] | None = None,
 ) -> Report:
@@ -148,5 +151,6 @@ def describe(
         dims=ranges,
         proposed_dims=[name for name in dict.fromkeys(plan.proposed) if any(name in named for named in ranges)],
         precision=precision,
+        coverage=coverage,
         versions=dict(versions or {}),
     )

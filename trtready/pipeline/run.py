@@ -81,7 +81,7 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result,
         stages.outcomes = {name: outcome for name, outcome in stages.outcomes.items() if not outcome.stops_the_run}
         stages.record("repair", refused_by_tables(prepared))
     stages.run("benchmark", time_result, context, setup, stages.passed("build"))
-    description = describe(setup.prepared, setup.precision, build.profiles, build.versions)
+    description = describe(setup.prepared, setup.precision, setup.coverage, build.profiles, build.versions)
     narrowed = options.precision in ("fp16", "bf16")
     following = lesson(stages.outcomes.values(), setup.prepared.model, narrowed, avoid)
     return Result(description, stages.completed(), files), following

@@ -22,6 +22,8 @@ def summary(result: Summary) -> str:
     verdict = f"{failed} of {count} failed." if failed else f"{count} passed."
     unrun = sum(build.status == "ready" and not build.engine_checked for build in result.builds)
     caveat = f" {counted(unrun, 'engine')} could not be checked on a GPU." if unrun else ""
+    if partly := sum(bool(build.gaps) for build in result.builds):
+        caveat += f" {counted(partly, 'build')} left something unchecked."
     return "\n".join(
         [
             table(_HEAD, list(map(_row, result.builds)), right=(2, 3, 4), status=1),
@@ -39,5 +41,11 @@ def _row(build: Build) -> list[str]:
         size(build.engine_bytes) if build.engine_bytes else "",
         milliseconds(build.median_ms),
         f"{build.seconds:.1f}",
-        "from the cache" * build.cached if build.passed else plain(build.message, 240),
+        plain(_remark(build), 240),
     ]
+
+
+def _remark(build: Build) -> str:
+    if not build.passed:
+        return build.message
+    return "; ".join(filter(None, ["from the cache" * build.cached, " ".join(build.gaps)]))

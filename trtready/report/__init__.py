@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from trtready.report.coverage import Coverage
 from trtready.report.findings import Blocker, Boundary, Comparison, Divergence, Profile, Repair, Stage
 from trtready.report.precision import Precision
 from trtready.report.timing import Benchmark
@@ -57,6 +58,7 @@ class Report:
     dims: list[dict[str, list[int]]] = field(default_factory=list)
     proposed_dims: list[str] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
+    coverage: Coverage | None = None
     divergence: Divergence | None = None
     precision: Precision | None = None
     engine: Engine | None = None

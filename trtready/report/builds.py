@@ -25,6 +25,8 @@ class Build:
     engine_bytes: int | None = None
     median_ms: float | None = None
     node: str = ""
+    gaps: list[str] = field(default_factory=list)
+    """What a build that passed has left unchecked, as its verdict says it."""
 
     @property
     def passed(self) -> bool:
