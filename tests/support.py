@@ -16,6 +16,7 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import onnxruntime_pybind11_state as refusals
 
 from trtready.backends.tensorrt.builder import EngineBuilder
+from trtready.checks.inputs import Feed
 from trtready.graph.files import Source
 from trtready.graph.save import save
 from trtready.options import Options
@@ -117,8 +118,8 @@ class Prepared:
 def prepared(proto, feeds=(), target="rtx", **options):
     """The graph work alone. The profile covers the feeds."""
     settings = Options(**options)
-    shapes = [{name: list(np.shape(array)) for name, array in feed.items()} for feed in feeds]
-    work = prepare_graph(Source(proto, None), settings, make_target(target, settings), shapes)
+    given = [Feed("given", {name: np.asarray(array) for name, array in feed.items()}, real=True) for feed in feeds]
+    work = prepare_graph(Source(proto, None), settings, make_target(target, settings), given)
     path = Path(_FOLDER.name, f"{next(_COUNT)}.onnx")
     save(work.model, path)
     return Prepared(work, path)

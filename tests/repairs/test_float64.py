@@ -51,7 +51,8 @@ def test_a_difference_of_float64_inputs_needs_real_inputs():
     proto = model("(double[2] now, double[2] then) => (double[2] y) { y = Sub(now, then) }")
     (blocker,) = prepared(proto).work.blockers
     assert "--inputs" in blocker.hint
-    assert not prepared(proto, [{"now": np.ones(2), "then": np.ones(2)}]).work.blockers
+    assert prepared(proto, [{"now": np.ones(2), "then": np.ones(2)}]).work.blockers
+    assert not prepared(proto, [{"now": np.array([5.5, 20]), "then": np.array([2.0, 3])}]).work.blockers
 
 
 def test_a_guard_that_float32_would_lose_blocks():

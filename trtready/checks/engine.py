@@ -9,7 +9,7 @@ from typing import Any
 from trtready.checks import variants
 from trtready.checks.evidence import Evidence
 from trtready.checks.excuses import FROM_OUTSIDE
-from trtready.checks.feeds import feeds_to_try
+from trtready.checks.feeds import battery_to_try, feeds_to_try, real_feeds, stretched_feeds
 from trtready.checks.inputs import Arrays
 from trtready.checks.references import references
 from trtready.checks.run import Check, Findings, Policy, run_check
@@ -66,12 +66,19 @@ def check_engine(setup: CheckSetup, engines: Engines) -> Outcome[Any]:
 
 
 def _feeds(setup: CheckSetup, evidence: Evidence) -> Iterator[Trial]:
-    """Yield the inputs for each profile's min, opt and max. The engine runs at all of them, whatever else does."""
+    """Yield the inputs for each profile's min, opt and max. The engine runs at all of them, whatever else does.
+
+    Half precision that was chosen for real inputs need not hold for noise, so those inputs are brought to each size.
+    """
     ends, seen = setup.sampler.ends(), []
+    if setup.precision and setup.precision.inputs == "real":
+        yield from map(Trial, [*real_feeds(setup), *stretched_feeds(setup, ends)])
+        return
     for trial in feeds_to_try(setup, ends, evidence):
         seen.append(trial.feed.shapes)
         yield trial
     yield from (Trial(setup.sampler.feed(*end)) for end in ends if setup.sampler.plan.sizing.shapes(end[1]) not in seen)
+    yield from battery_to_try(setup, evidence, usual_only=setup.precision is not None)
 
 
 def _references(setup: CheckSetup) -> Iterator[Runnable]:

@@ -11,7 +11,7 @@ from trtready.checks.coverage import Survey
 from trtready.checks.evidence import Evidence
 from trtready.checks.excuses import ON_CPU
 from trtready.checks.failures import node_named_in
-from trtready.checks.feeds import feeds_to_try
+from trtready.checks.feeds import battery_to_try, feeds_to_try, is_worth_a_battery, real_feeds
 from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.references import references, second_opinion, typed_reference
 from trtready.checks.run import Check, Findings, Policy, run_check
@@ -110,12 +110,11 @@ def _narrowing(prepared: Prepared) -> list[Repair]:
 
 
 def _feeds(setup: CheckSetup, evidence: Evidence) -> Iterator[Trial]:
-    """Ordinary made-up values cannot show what narrowing does to a timestamp."""
-    sampler = setup.sampler
-    points = sampler.affordable()
-    yield from feeds_to_try(setup, points, evidence)
-    if _narrowing(setup.prepared) and not setup.feeds and sampler.can_probe():
-        yield from (Trial(sampler.feed(*point, "large")) for point in points[:1])
+    if setup.feeds and not real_feeds(setup) and (_narrowing(setup.prepared) or setup.options.precision):
+        evidence.notes.append("The --inputs look like placeholders, so they do not show how large real ones are.")
+    yield from feeds_to_try(setup, setup.sampler.affordable(), evidence)
+    if is_worth_a_battery(setup):
+        yield from battery_to_try(setup, evidence)
 
 
 def _false_shapes(prepared: Prepared, feed: Feed, got: Arrays) -> list[OutputError]:

@@ -1,46 +1,63 @@
 """Make up inputs that the model accepts: seeded, with ids inside their tables and plausible masks and lengths."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
+from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
+from numpy.random import Generator
 
+from trtready.checks import sizes, values
+from trtready.checks.guesses import GROUPS, Group, Guess, guesses_for
 from trtready.checks.inputs import Feed
 from trtready.checks.roles import Role, roles_of
-from trtready.graph import Model, dtypes
+from trtready.graph import Model, dims, dtypes
 from trtready.graph.dims import evaluate
 from trtready.graph.dtypes import Array
 from trtready.profiles.cost import Cost
 from trtready.profiles.plan import ProfilePlan
+from trtready.profiles.readings import Reading, readings_of
 from trtready.profiles.request import ENDS
 from trtready.profiles.sizing import Point
 
-Style = Literal["normal", "picture", "pixels", "mild", "ones", "large"]
+Style = Literal["normal", "picture", "pixels", "mild", "ones"]
 STYLES: tuple[Style, ...] = ("normal", "picture", "pixels", "mild", "ones")
-"""The order in which they are tried, until one shows something. "large" is for probing narrowed types."""
+"""The order in which they are tried, until one shows something."""
+
+Guesses = Mapping[str, Guess]
+"""One feed of the battery: a guess for some of the inputs, by name."""
 
 CPU_WORK = 5 * 10**9
 """Multiply-adds that one CPU run may take beyond the smallest sizes: about a tenth of a second."""
 MOST_ELEMENTS = 2**30
-_EPOCH = 1_700_000_000
+_SMALL_WORK = CPU_WORK // 2
+"""The battery runs at sizes that take no more than this, or else at the least."""
+_FREE_WORK = 10**6
+_GIVEN_SIZES = 12, 48
+"""The range of an input that gives sizes."""
 
 
 class Sampler:
     def __init__(
-        self, model: Model, plan: ProfilePlan, types: Mapping[str, int], values: Mapping[str, list[list[int]]]
+        self,
+        model: Model,
+        plan: ProfilePlan,
+        types: Mapping[str, int],
+        values: Mapping[str, list[list[int]]],
+        readings: Mapping[str, Reading] | None = None,
     ) -> None:
-        """`types` are those of the original's inputs, and `values` the ranges of shape inputs."""
-        self.plan, self._model, self._types, self._values = plan, model, types, values
+        """`types` and `readings` are those of the original's inputs, and `values` the ranges of shape inputs."""
+        self.plan, self._model, self._types, self._values, self._readings = plan, model, types, values, readings
 
     @cached_property
     def cost(self) -> Cost:
         return Cost(self._model)
 
     @cached_property
-    def _roles(self) -> dict[str, Role]:
-        return roles_of(self._model)
+    def roles(self) -> dict[str, Role]:
+        return roles_of(self._model, self._types, readings_of(self._model, self._readings))
 
     def ends(self) -> list[tuple[str, Point]]:
         """Each profile's min, opt and max."""
@@ -51,11 +68,7 @@ class Sampler:
         chosen = []
         for low, best, high in self.plan.points:
             limits = {symbol: (low[symbol], high[symbol]) for symbol in low}
-            free = [s for s in low if s not in self.plan.sizing.follows and low[s] < high[s]]
-            steps = {
-                s: min(low[s] + 1 + 2 * i + (low[s] // 8 if low[s] >= 32 else 0), high[s]) for i, s in enumerate(free)
-            }
-            small = self.plan.sizing.nearest(low | steps, (), limits) or low
+            small = sizes.unequal(self.plan, low, high) or low
             chosen += [("small", small), ("min", low)]
             chosen += [
                 (end, point) for end, point in (("opt", best), ("max", high)) if self.cost.work(point) <= CPU_WORK
@@ -68,56 +81,106 @@ class Sampler:
                     break
         return [(label, point) for label, point in self._distinct(chosen) if self.cost.largest(point) <= MOST_ELEMENTS]
 
-    def can_probe(self) -> bool:
-        """Whether an input could be a timestamp, whose differences float32 loses."""
-        return any(self._may_be_time(name, role) for name, role in self._roles.items())
+    def smallest(self) -> list[tuple[str, Point]]:
+        """Return the affordable points in the order in which the battery tries them.
 
-    def feed(self, label: str, point: Point, style: Style = "normal", seed: int = 0) -> Feed:
-        arrays = {}
+        First comes the largest that costs next to nothing, since some kernels go wrong only on many elements.
+        """
+        points = self.affordable()
+        by_work = sorted(points, key=lambda pair: self.cost.work(pair[1]))
+        free = [pair for pair in by_work if self.cost.work(pair[1]) <= _FREE_WORK]
+        small = [pair for pair in points[:1] if self.cost.work(pair[1]) <= _SMALL_WORK]
+        first = free[-1:] if small and small[0] in free else []
+        return self._distinct([*first, *small, *by_work])
+
+    def awkward(self) -> list[tuple[str, Point]]:
+        """Return odd sizes and sizes in ratio to the graph's own, where they are cheap and not yet among the others."""
+        chosen = []
+        for low, _, high in self.plan.points:
+            chosen += [("odd", point) for point in [sizes.unequal(self.plan, low, high, odd=True)] if point]
+            chosen += [("in ratio", point) for point in sizes.in_ratio(self._model, self.plan, low, high)]
+        known = [point for _, point in self.affordable()]
+        return [pair for pair in self._distinct(chosen) if pair[1] not in known and self.cost.work(pair[1]) <= CPU_WORK]
+
+    def battery(self, groups: Collection[Group] = GROUPS, magnitudes: bool = True) -> list[Guesses]:
+        """Return the guesses for the inputs' roles. Each feed varies as many inputs as have a guess left."""
+        known = {name: list(guesses_for(role)) for name, role in self.roles.items() if name not in self._values}
+        feeds: list[Guesses] = []
+        for group in groups:
+            columns = [
+                [(name, guess) for guess in guesses if guess.group == group and (magnitudes or not guess.is_magnitude)]
+                for name, guesses in known.items()
+            ]
+            feeds += [dict(filter(None, row)) for row in zip_longest(*columns)]
+        return feeds
+
+    def feed(
+        self, label: str, point: Point, style: Style = "normal", seed: int = 0, guesses: Guesses | None = None
+    ) -> Feed:
+        """Return made-up inputs of these sizes. Those named in `guesses` are filled as their guess says."""
+        arrays, guesses = {}, guesses or {}
         for name, shape in self.plan.sizing.shapes(point).items():
             random = np.random.default_rng([seed, zlib.crc32(f"{name}/{style}/{label}".encode()), *shape])
-            dtype, role = self._types[name], self._roles[name]
             if name in self._values:
                 array = np.array(self._values[name][ENDS.index(label) if label in ENDS else 1]).reshape(shape)
-            elif style == "large" and self._may_be_time(name, role):
-                array = random.integers(_EPOCH, _EPOCH + 16, shape)
-            elif role.mask:
-                array = _mask(shape, random, style)
-            elif dtype in dtypes.INTEGERS or dtype == dtypes.BOOL:
-                array = self._integers(shape, dtype, role, point, random, style)
             else:
-                array = _floats(shape, random, style)
-            arrays[name] = np.asarray(array).astype(dtypes.to_numpy(dtype))
-        sizes = ", ".join(f"{symbol.name}={size}" for symbol, size in point.items() if symbol.value is None)
-        kind = "made-up" if style == "normal" else f"made-up ({style})"
-        return Feed(f"{kind}, {label}: {sizes}" if sizes else kind, arrays)
+                array = np.asarray(self._ordinary(name, shape, point, random, style))
+            if name in guesses:
+                array = guesses[name].make(array, random)
+            arrays[name] = np.asarray(array).astype(dtypes.to_numpy(self._types[name]), order="C")
+        words = [] if style == "normal" else [str(style)]
+        words += dict.fromkeys(guess.name for guess in guesses.values())
+        kind = f"made-up ({', '.join(words)})" if words else "made-up"
+        unusual = any(guess.group != "usual" for guess in guesses.values())
+        return Feed(_named(kind, label, point), arrays, unusual=unusual)
 
-    def _may_be_time(self, name: str, role: Role) -> bool:
-        if role.mask or role.length or role.below:
-            return False
-        wide = self._types[name] in (dtypes.INT32, dtypes.INT64, dtypes.UINT32, dtypes.UINT64)
-        return (wide and (role.to_float or role.subtracted)) or (self._types[name] == dtypes.DOUBLE and role.subtracted)
+    def stretched(self, real: Feed, label: str, point: Point) -> Feed:
+        """Return real inputs tiled or cropped to other sizes. What has to fit those sizes is made up."""
+        arrays = self.feed(label, point).arrays
+        for name, made_up in arrays.items():
+            array, role = real.arrays[name], self.roles[name]
+            fits_sizes = role.kind in ("mask", "additive mask", "length", "count") or name in self._values
+            if fits_sizes or not array.size or not all(isinstance(dim, int) for dim in role.reading.below):
+                continue
+            for axis, size in enumerate(made_up.shape):
+                array = array.take(np.arange(size), axis, mode="wrap")
+            arrays[name] = array
+        return Feed(_named(f"{real.label} tiled or cropped", label, point), arrays)
 
-    def _integers(
-        self, shape: list[int], dtype: int, role: Role, point: Point, random: np.random.Generator, style: Style
-    ) -> Array:
+    def _ordinary(self, name: str, shape: list[int], point: Point, random: Generator, style: Style) -> Array:
+        role = self.roles[name]
         if style == "ones":
             return np.ones(shape)
-        if dtype == dtypes.BOOL:
+        if role.kind == "mask":
+            return values.mask(shape, random)
+        if role.dtype == dtypes.BOOL:
             return random.random(shape) < 0.6
-        limits = np.iinfo(dtypes.to_numpy(dtype))
-        tables = [size for dim in role.below if (size := evaluate(dim, point)) is not None]
-        if role.length and not tables:
-            whole = evaluate(role.length_of, point) if role.length_of is not None else None
-            whole = whole or (max(point.values(), default=3) if style == "normal" else 2)
+        if role.kind == "size" and style != "mild":
+            return random.integers(*_GIVEN_SIZES, shape)
+        if role.kind in ("length", "count") and role.dtype in dtypes.INTEGERS:
+            whole = self._longest(name, point, style)
             lengths = random.integers((whole + 1) // 2, whole + 1, shape)
             lengths.flat[:1] = whole
             return lengths
-        if tables or style == "mild":
-            return random.integers(0, max(min(*tables, limits.max + 1) if tables else 2, 1), shape)
-        if limits.bits <= 16:
-            return random.integers(limits.min, limits.max + 1, shape)
-        return random.integers(0, 100 if style == "normal" else 8, shape) + (style == "picture")
+        if role.dtype in dtypes.INTEGERS:
+            return _integers(shape, role, point, random, style)
+        if role.scales and style == "normal":
+            return values.at_scale(role.scales[0], shape, random)
+        return _floats(shape, random, style)
+
+    def _longest(self, name: str, point: Point, style: Style) -> int:
+        """Return the size of the axis that a length measures. If that is unknown, it is the shortest candidate."""
+        role, inputs = self.roles[name], self.plan.sizing.inputs
+        if role.reading.length_of is not None and (size := evaluate(role.reading.length_of, point)) is not None:
+            return max(size, 0)
+        if style != "normal":
+            return 2
+        if role.kind == "count":
+            return max(point.values(), default=3)
+        own = {dims.as_symbol(dim) for dim in inputs[name]}
+        axes = {dims.as_symbol(dim) for shape in inputs.values() if len(shape) > 1 for dim in shape} - own
+        batches = {dims.as_symbol(shape[0]) for shape in inputs.values() if shape}
+        return min((point[axis] for axis in axes - batches or axes if axis and axis in point), default=3)
 
     def _distinct(self, points: list[tuple[str, Point]]) -> list[tuple[str, Point]]:
         """Of equal points the one that is a profile's end keeps its label, so that reports can say it was run."""
@@ -128,31 +191,26 @@ class Sampler:
         return list(labels.values())
 
 
-def _mask(shape: list[int], random: np.random.Generator, style: Style) -> Array:
-    """Ones, with padding at the end of every row but the first."""
-    mask = np.ones(shape)
-    if len(shape) > 1 and mask.size and style != "ones":
-        rows = mask.reshape(-1, shape[-1])
-        kept = random.integers((shape[-1] + 1) // 2, max(shape[-1], 2), (len(rows), 1))
-        rows[1:] = np.arange(shape[-1]) < kept[1:]
-    return mask
+def _named(kind: str, label: str, point: Point) -> str:
+    shown = ", ".join(f"{symbol.name}={size}" for symbol, size in point.items() if symbol.value is None)
+    return f"{kind}, {label}: {shown}" if shown else kind
 
 
-def _floats(shape: list[int], random: np.random.Generator, style: Style) -> Array:
-    if style == "ones":
-        return np.ones(shape)
+def _integers(shape: list[int], role: Role, point: Point, random: Generator, style: Style) -> Array:
+    limits = np.iinfo(dtypes.to_numpy(role.dtype))
+    tables = [size for dim in role.reading.below if (size := evaluate(dim, point)) is not None]
+    if tables or style == "mild":
+        return random.integers(0, max(min(*tables, limits.max + 1) if tables else 2, 1), shape)
+    if limits.bits <= 16:
+        return random.integers(limits.min, limits.max + 1, shape)
+    return random.integers(0, 100 if style == "normal" else 8, shape) + (style == "picture")
+
+
+def _floats(shape: list[int], random: Generator, style: Style) -> Array:
     if len(shape) < 2 and sum(shape) <= 3 and style != "pixels":  # A scale, a speed or a threshold.
         return random.uniform(0.5, 1.5, shape) if style == "normal" else random.uniform(0.05, 0.5, shape)
-    if style in ("normal", "large"):
+    if style == "normal":
         return random.standard_normal(shape, np.float32)
     if style == "mild":
         return random.uniform(1, 2, shape)
-    picture = random.random(shape, np.float32)
-    if len(shape) > 2 and min(shape[-2:]) >= 16:  # Coloured rectangles, which give a detector something to find.
-        height, width = shape[-2:]
-        flat = np.full(shape, 0.45, np.float32)
-        for _ in range(12):
-            top, left = random.integers(height), random.integers(width)
-            flat[..., top : top + height // 3, left : left + width // 3] = random.random((*shape[:-2], 1, 1))
-        picture = 0.9 * flat + 0.1 * picture
-    return picture * 255 if style == "pixels" else picture
+    return values.at_scale("0..255" if style == "pixels" else "0..1", shape, random)

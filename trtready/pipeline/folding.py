@@ -43,7 +43,6 @@ def fold_graph(source: Source, options: Options, examples: Sequence[Shapes], set
         size_limit=options.size_limit,
         batch=declared.batch,
         shape_inputs=declared.values,
-        narrowing_allowed=bool(examples) or not options.verify,
     )
     types = {name: claim_of(info.type).dtype for name, info in (model.declared_outputs | model.declared).items()}
     driver = Driver(model, solver, settings)

@@ -4,6 +4,8 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from trtready.checks.dummies import vouching
+from trtready.checks.inputs import Feed
 from trtready.checks.originals import Originals
 from trtready.checks.tolerance import given_tolerances
 from trtready.errors import InputError, choices
@@ -15,6 +17,7 @@ from trtready.options import Options
 from trtready.pipeline.batch import fold_with_the_right_batch
 from trtready.pipeline.folding import Folded, fold_graph
 from trtready.profiles.plan import ProfilePlan, plan_profiles
+from trtready.profiles.readings import readings_of
 from trtready.profiles.request import ENDS, Shapes
 from trtready.profiles.sizing import Sizing
 from trtready.repairs.catalogue import all_rules
@@ -41,8 +44,9 @@ def make_target(name: str, options: Options, misread: Collection[tuple[str, str]
     return target
 
 
-def prepare_graph(source: Source, options: Options, target: Target, examples: Sequence[Shapes] = ()) -> Prepared:
-    """`examples` are the shapes of the user's inputs."""
+def prepare_graph(source: Source, options: Options, target: Target, feeds: Sequence[Feed] = ()) -> Prepared:
+    """`feeds` are the user's inputs."""
+    examples = [feed.shapes for feed in feeds]
     rules = [rule for rule in all_rules().values() if rule.name not in options.skip_rule]
 
     def fold(free_every_batch: bool, symbolic_batch: bool) -> Folded:
@@ -57,12 +61,15 @@ def prepare_graph(source: Source, options: Options, target: Target, examples: Se
         )  # A wrong name in --rtol or --atol is refused before the long work.
         if stale := [value.name for node in model.graph.walk() for value in node.outputs if _is_stale(value, model)]:
             model.mended["stale_value_info"] = stale
+        readings = readings_of(model)
+        driver.settings.narrowing_allowed = bool(vouching(feeds, readings)) or not options.verify
         driver.run(_REPAIR_PHASES)
         _finish(model)
         repairs, blockers = repairs_of(model, driver.uses, all_rules()), blockers_of(model, target)
         plan = plan_profiles(model, Sizing(model, driver.solver), folded.request, folded.declared, examples)
         return replace(
             _as_prepared(source, folded, plan),
+            readings=readings,
             uses=driver.uses,
             repairs=repairs,
             blockers=[*blockers, *plan.blockers],
@@ -80,7 +87,7 @@ def analyse(source: Source, target: str, profiles: Sequence[Profile], examples: 
         ends = [{name: getattr(ranges, end) for name, ranges in profile.items() if not ranges.values} for end in ENDS]
         plan.points.append(list(map(plan.sizing.point_of, ends)))
         folded.declared.values |= {name: [r.min, r.opt, r.max] for name, r in profile.items() if r.values}
-    return _as_prepared(source, folded, plan)
+    return replace(_as_prepared(source, folded, plan), readings=readings_of(folded.model))
 
 
 def originals_of(source: Source, options: Options, prepared: Prepared, examples: Sequence[Shapes]) -> Originals:

@@ -44,7 +44,7 @@ def run(context: Context) -> Result:
 def graph_stage(context: Context, avoid: Avoid) -> Prepared:
     context.listener("Inferring shapes, folding and repairing", None)
     target = make_target(context.workers.target, context.options, avoid.misread)
-    prepared = prepare_graph(context.source, context.options, target, context.examples)
+    prepared = prepare_graph(context.source, context.options, target, context.feeds)
     return replace(prepared, notes=[*prepared.notes, *avoid.notes])
 
 
@@ -91,7 +91,7 @@ def check_setup(context: Context, prepared: Prepared) -> CheckSetup:
     return CheckSetup(
         prepared,
         originals_of(context.source, context.options, prepared, context.examples),
-        Sampler(prepared.model, prepared.plan, prepared.original_types, prepared.declared.values),
+        Sampler(prepared.model, prepared.plan, prepared.original_types, prepared.declared.values, prepared.readings),
         context.options,
         context.feeds,
         lambda: context.workers.runtime,

@@ -8,7 +8,6 @@ from typing import Any
 from trtready.backends.onnxruntime import RunError, RunTimeout
 from trtready.checks import variants
 from trtready.checks.excuses import Excuse
-from trtready.checks.failures import GIVE_INPUTS
 from trtready.checks.inputs import Feed
 from trtready.checks.run import Check, Policy, run_check
 from trtready.checks.runnable import Runnable
@@ -19,13 +18,14 @@ from trtready.graph.dtypes import HALVES
 from trtready.graph.naming import assign_names
 from trtready.graph.operators import MOVERS
 from trtready.outcome import Outcome
-from trtready.precision import TYPES, benefits_from_half, is_real, ranges
+from trtready.precision import TYPES, benefits_from_half, ranges
 from trtready.precision.needs import Reasons
 from trtready.precision.plan import Conversion, boundary_types, widened
 from trtready.precision.retype import retyped
 from trtready.precision.search import fewest
-from trtready.profiles.cost import multiply_adds, volume
-from trtready.report.findings import Blocker
+from trtready.precision.summary import completed, has_products, worded, work_of
+from trtready.precision.trials import Trials, trials_for, unseen
+from trtready.profiles.cost import volume
 from trtready.report.precision import Kept, Precision
 
 _ARITHMETIC: dict[str | None, Arithmetic] = {"fp16": "float16", "bf16": "bfloat16"}
@@ -59,40 +59,40 @@ class _Converter:
         self._reference = replace(setup.runnable, what="the model in its own precision")
         self._summary = Precision(options.precision or "", options.io_precision)
         self._notes: list[str] = []
+        self._rests_on_guesses = False
+        """Whether made-up inputs are why some nodes stay in float32."""
 
     def run(self) -> Outcome[CheckSetup]:
         setup, precision = self._setup, self._options.precision
-        trials = list(setup.trials)
         if precision in _ARITHMETIC:
-            model, outcome = self._narrow(trials)
+            model, outcome = self._narrow(trials_for(setup))
         else:
             model = widened(setup.prepared.model, self._target) if precision else setup.prepared.model
             model = retyped(model, {}, boundary_types(model, self._io))
-            outcome = self._check(model, trials)
-        summary = self._summarise(model, outcome)
+            outcome = self._check(model, trials_for(setup).checked if self._io in HALVES else setup.trials)
+        summary = completed(self._summary, model, setup.prepared.plan, outcome)
         prepared = replace(setup.prepared, model=model)
         converted = replace(setup, prepared=prepared, precision=summary, trials=[Trial(t.feed) for t in setup.trials])
-        if summary.inputs == "made-up":
-            self._notes.append(
-                "Ranges were measured on made-up inputs. Real ones may be larger: give some with --inputs."
-            )
-        return replace(self._worded(outcome, summary), product=converted, notes=[*outcome.notes, *self._notes])
+        outcome = worded(outcome, summary, self._options, has_products(model), self._rests_on_guesses)
+        return replace(outcome, product=converted, notes=[*outcome.notes, *self._notes])
 
-    def _narrow(self, trials: list[Trial]) -> tuple[Model, Outcome[Any]]:
-        """Each round ends on inputs that it has not seen. If those fail, the next round knows them."""
+    def _narrow(self, trials: Trials) -> tuple[Model, Outcome[Any]]:
+        """With made-up inputs, each round ends on some that it has not seen. If those fail, the next knows them."""
         for seed in range(1, _ROUNDS + 1):
-            conversion = self._plan([trial.feed for trial in trials] or self._unchecked_feeds())
+            conversion = self._plan(trials)
             kept = conversion.kept({})
             model = self._written(conversion, kept)
-            outcome = self._check(model, trials, locates=False)
-            if outcome.result == "mismatch":
-                kept = self._search(conversion, kept, _failing_first(trials, outcome))
+            outcome = self._check(model, trials.checked, locates=False)
+            needs_search = outcome.result == "mismatch"
+            self._rests_on_guesses = not trials.are_real and (conversion.is_out_of_range or needs_search)
+            if needs_search:
+                kept = self._search(conversion, kept, _failing_first(trials.checked, outcome))
                 model = self._written(conversion, kept)
-                outcome = self._check(model, trials)
-            if not outcome.passed or not (unseen := self._unseen(trials, seed)):
+                outcome = self._check(model, trials.checked)
+            if not outcome.passed or trials.are_real or not (new := unseen(self._setup, seed)):
                 break
-            trials = [*trials, unseen]
-            last = self._check(model, [unseen], locates=seed == _ROUNDS)
+            trials = trials.and_also(new)
+            last = self._check(model, [new], locates=seed == _ROUNDS)
             outcome = replace(
                 last if last.stops_the_run else outcome, comparisons=[*outcome.comparisons, *last.comparisons]
             )
@@ -103,15 +103,11 @@ class _Converter:
         self._notes += [f"--keep-fp32 {text} matches no node's name or operator." for text in conversion.unmatched]
         return model, outcome
 
-    def _unchecked_feeds(self) -> list[Feed]:
-        """Return the inputs to measure ranges on when no repair check has run."""
-        sampler = self._setup.sampler
-        made_up = [] if self._options.verify else [sampler.feed(*point) for point in sampler.affordable()]
-        return [*self._setup.feeds, *made_up]
-
-    def _plan(self, feeds: Sequence[Feed]) -> Conversion:
+    def _plan(self, trials: Trials) -> Conversion:
         model = widened(self._setup.prepared.model, self._target)
-        measured = self._measure(model, feeds)
+        measured = self._measure(model, trials.measured)
+        inputs = "none" if measured is None else "real" if trials.are_real else "made-up"
+        self._summary = replace(self._summary, inputs=inputs)
         conversion = Conversion(model, TYPES[self._summary.type], measured, self._target, self._options.keep_fp32)
         conversion.exclude(self._keep_float32, "TensorRT failed on it in half precision")
         return conversion
@@ -123,30 +119,19 @@ class _Converter:
         if variants.uses_type(runnable, dtypes.BFLOAT16):
             runnable = variants.in_float32(runnable, frozenset({dtypes.BFLOAT16}))
         runnable = variants.with_fixed_draws(runnable, variants.draw_keys(runnable))
-        results, kinds = [], set()
+        results = []
         try:
             with self._setup.open("", runnable).loaded() as runner:
                 for feed in feeds:
                     try:
                         results.append(runner.run(feed.arrays)[ranges.OUTPUT])
-                        kinds.add("real" if feed.real else "made-up")
                     except RunTimeout:
                         raise
                     except RunError as error:
                         self._notes.append(f"No ranges were measured on {feed.label}: {error}")
         except RunError as error:
             self._notes.append(f"The measuring of ranges stopped: {error}")
-        self._summary = replace(self._summary, inputs=" and ".join(sorted(kinds, reverse=True)) or "none")
         return probe.read(results) if results else None
-
-    def _unseen(self, trials: Sequence[Trial], seed: int) -> Trial | None:
-        """Return new made-up values at the largest affordable size, unless only the user's inputs count."""
-        sampler = self._setup.sampler
-        if all(trial.feed.real for trial in trials):
-            return None
-        label, point = max(sampler.affordable(), key=lambda pair: sampler.cost.work(pair[1]))
-        feed = sampler.feed(label, point, seed=seed)
-        return Trial(replace(feed, label=f"{feed.label}, new values"))
 
     def _written(self, conversion: Conversion, kept: Reasons) -> Model:
         return conversion.result(kept, boundary_types(conversion.model, self._io))
@@ -197,52 +182,10 @@ class _Converter:
     def _worth(self, group: list[Node]) -> int:
         """Return what half precision can save here, in multiply-adds."""
         point = self._setup.prepared.plan.points[0][1]
-        return sum(self._work_of(node) + _ELEMENT_COST * volume(node.output.shape or (), point) for node in group)
-
-    def _work_of(self, node: Node) -> int:
-        """Return the node's multiply-adds at the sizes that the engine is tuned for."""
-        factors = multiply_adds(node)
-        return volume(factors, self._setup.prepared.plan.points[0][1]) if factors else 0
-
-    def _summarise(self, model: Model, outcome: Outcome[Any]) -> Precision:
-        nodes = list(model.graph.walk())
-        in_half = sum(self._work_of(node) for node in nodes if node.output.dtype in HALVES)
-        errors = [error for comparison in outcome.comparisons for error in comparison.outputs if outcome.passed]
-        return replace(
-            self._summary,
-            half_share=in_half / (sum(map(self._work_of, nodes)) or 1),
-            casts=sum(node.op == "Cast" and is_real(node[0]) and is_real(node.output) for node in nodes),
-            max_abs=max((error.max_abs for error in errors), default=None),
-            cosine=min((error.cosine for error in errors if error.cosine is not None), default=None),
-        )
-
-    def _worded(self, outcome: Outcome[Any], summary: Precision) -> Outcome[Any]:
-        """A narrower type that no check has shown to be safe is a blocker."""
-        narrows = self._options.precision in _ARITHMETIC or self._options.io_precision in _ARITHMETIC
-        if not self._options.verify:
-            return Outcome("skipped", f"{_describe(summary)}; not checked, because of --no-verify", skip="not_asked")
-        if outcome.passed:
-            cosine = "" if summary.cosine is None else f", cosine {summary.cosine:.6f}"
-            return replace(outcome, reason=f"{_describe(summary)}; largest error {summary.max_abs:.2g}{cosine}")
-        if outcome.result == "blocked":
-            hint = "Keep the node in float32 with --keep-fp32, or leave the precision as it is."
-            return replace(outcome, blockers=[replace(blocker, hint=hint) for blocker in outcome.blockers])
-        if outcome.result == "skipped" and narrows:
-            text = f"Half precision can change results, and no check showed that it does not: {outcome.reason}."
-            return replace(outcome, result="blocked", skip=None, blockers=[Blocker("", "", text, GIVE_INPUTS)])
-        return outcome
+        return sum(work_of(node, point) + _ELEMENT_COST * volume(node.output.shape or (), point) for node in group)
 
 
 def _failing_first(trials: Sequence[Trial], outcome: Outcome[Any]) -> list[Trial]:
     """A check stops at the first difference, so this order makes a search's failed trials short."""
     failing = outcome.comparisons[-1].inputs if outcome.comparisons else None
     return sorted(trials, key=lambda trial: trial.feed.label != failing)
-
-
-def _describe(summary: Precision) -> str:
-    if summary.type not in _ARITHMETIC:
-        changes = [summary.type and "float32 inside", summary.io_type and f"{summary.io_type} inputs and outputs"]
-        return " and ".join(filter(None, changes))
-    measured = "no ranges could be measured" if summary.inputs == "none" else f"ranges from {summary.inputs} inputs"
-    kept = f"{len(summary.kept)} node{'s' * (len(summary.kept) != 1)} kept in float32"
-    return f"{int(summary.half_share * 1000) / 10:g}% of multiply-adds in {summary.type}, {kept}, {measured}"

@@ -68,7 +68,10 @@ class Conversion:
         self.needed: Reasons = {}
         self._need((node, f"--keep-fp32 {text} names it") for text in patterns for node in needs.asked_for(nodes, text))
         self._need(needs.by_structure(model, nodes, known, half))
+        by_structure = len(self.needed)
         self._need(needs.by_range(nodes, known, half, ranges is not None))
+        self.is_out_of_range = len(self.needed) > by_structure
+        """Whether a node needs float32 only because of the ranges."""
         lacking = (n for n in nodes if n not in self.needed and not needs.can_compute(n, dtype, opset, target))
         self._need((node, f"there is no {dtypes.name(dtype)} form of it") for node in lacking)
         members = set(nodes)

@@ -16,7 +16,7 @@ class Kept:
 class Precision:
     """The outcome of `--precision`. `half_share` is the share of multiply-adds in half precision, from 0 to 1.
 
-    `inputs` says what the ranges were measured on: "real", "made-up", "real and made-up" or "none".
+    `inputs` says what the ranges were measured on: "real", "made-up" or "none".
     `max_abs` and `cosine` are the worst over all outputs and inputs, against the model before the change.
     """
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from trtready.graph import Model, Node, schemas
 from trtready.profiles.declared import Declared
 from trtready.profiles.plan import ProfilePlan
+from trtready.profiles.readings import Reading
 from trtready.report.findings import Blocker, Repair
 from trtready.rewrite.driver import Use
 from trtready.rewrite.settings import Settings
@@ -24,6 +25,8 @@ class Prepared:
     """The element types of the original's inputs and outputs."""
     source_nodes: int
     source_opset: int
+    readings: Mapping[str, Reading] = field(default_factory=dict)
+    """What the original's operators show about each input."""
     uses: Sequence[Use] = ()
     repairs: Sequence[Repair] = ()
     blockers: Sequence[Blocker] = ()
