@@ -18,7 +18,7 @@ def unequal(plan: ProfilePlan, low: Point, high: Point, odd: bool = False) -> Po
     free = [symbol for symbol in low if symbol not in plan.sizing.follows and low[symbol] < high[symbol]]
     if odd:
         batches = {dims.as_symbol(shape[0]) for shape in plan.sizing.inputs.values() if len(shape) > 1}
-        free = sorted(free[::-1], key=lambda symbol: symbol not in batches)
+        free = [s for s in free if s in batches] + [s for s in reversed(free) if s not in batches]
     chosen: Point = {}
     for index, symbol in enumerate(free):
         start = low[symbol] + 1 + 2 * index + (low[symbol] // 8 if low[symbol] >= 32 else 0)
