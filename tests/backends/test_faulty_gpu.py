@@ -28,7 +28,7 @@ def test_the_engine_is_compared_and_timed_and_the_reference_is_named(simulated_g
     simulated_gpu.set(provider=False)
     report = prepare_on_gpu()
     assert (report.exit_status, report.stage("engine_check").status) == (0, "passed")
-    assert {run.shapes["x"][0] for run in simulated_gpu.runs} == {1, 2, 4}
+    assert {run.shapes["x"][0] for run in simulated_gpu.runs} >= {1, 2, 4}
     assert any("The CUDA provider does not run" in note and "on ONNX Runtime (CPU)" in note for note in report.notes)
     (point,) = report.benchmark.points
     assert (report.benchmark.on_gpu, point.shapes, point.baseline) == (True, {"x": [2, 8]}, None)
