@@ -93,3 +93,10 @@ def test_an_attention_keeps_one_type(convert, tmp_path, pattern):
     assert {types(tmp_path / "out/model.onnx")[name] for name in "sdtpo"} == {dtypes.FLOAT16}
     assert convert(proto, keep_fp32=[pattern]).status == "prepared"
     assert {types(tmp_path / "out/model.onnx")[name] for name in "sdtpo"} == {dtypes.FLOAT}
+
+
+@pytest.mark.parametrize(("weight", "share"), [(1, 1), (1e-8, 0)])
+def test_a_tiny_bias_keeps_a_product_in_float32_only_if_its_result_is_tiny(convert, weight, share):
+    text = "(float[4, 32] x) => (float[4, 32] y) { y = Gemm(x, w, b) }"
+    proto = model(text, w=normal(32, 32) * np.float32(weight), b=normal(32) * np.float32(1e-8))
+    assert convert(proto).precision.half_share == share

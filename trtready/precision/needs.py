@@ -118,8 +118,13 @@ def by_range(nodes: Sequence[Node], ranges: Ranges, half: Format, measured: bool
                     yield node, "the inputs never gave it anything to compute"
             elif span.top > half.limit * (HEADROOM if value.tensor else 1):
                 yield node, f"{what} reaches {span.top:.3g}"
-            elif 0 < span.top < half.least * (1 if value.tensor else HEADROOM):
+            elif 0 < span.top < half.least * (1 if value.tensor else HEADROOM) and not _is_bias(node, value):
                 yield node, f"{what} stays below {span.top:.3g}"
+
+
+def _is_bias(node: Node, value: Value) -> bool:
+    """A bias that vanishes matters only if the result is tiny too, and that has its own range."""
+    return node.op in ("Conv", "ConvTranspose", "Gemm") and value is node.optional(2) and value not in node.inputs[:2]
 
 
 def _fits(value: Value, half: Format) -> bool:
