@@ -72,6 +72,8 @@ CASES = {
             "outputs['scores'][:] = 0",
             "outputs['labels'][:] = (outputs['labels'] + 1) % 5",
             "outputs['boxes'][0] += 30",
+            "outputs.update({name: array[1:] for name, array in outputs.items()})",
+            "outputs.update({name: np.concatenate([array[:1], array]) for name, array in outputs.items()})",
             "outputs.update({name: array[::-1].copy() for name, array in outputs.items()})",
         ],
     ),

@@ -4,7 +4,7 @@ Each round makes outputs of a few tensors only, spread over what is still in dou
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trtready.checks.compare import compare
 from trtready.checks.inputs import Arrays
@@ -12,6 +12,7 @@ from trtready.checks.runnable import Runnable
 from trtready.checks.tolerance import Tolerance
 from trtready.graph.walk import reads, upstream
 
+_INSIDE_MARGIN = 4
 _PROBES = 32
 _PROBE_BYTES = 1 << 28
 
@@ -53,7 +54,7 @@ class Search:
             chosen = {*nearest[:1], *_within_budget([*nearest[:_PROBES], *spread], shared)}
             probes = [*(name for name in shared if name in chosen), *([] if confirmed else [bad])]
             want, got = self.reference.probe(probes, feed), self.subject.probe(probes, feed, overrides)
-            wrong = [name for name in probes if not self._agree(name, got, want)]
+            wrong = [name for name in probes if not self._agree(name, got, want, name == start)]
             if not wrong and not confirmed:
                 return None
             agreed.update(set(probes) - set(wrong))
@@ -63,8 +64,12 @@ class Search:
         given = {name: feed[name] for name in frontier if name in feed}
         return FirstDifference(bad, frontier, given | self.reference.probe(computed, feed))
 
-    def _agree(self, name: str, got: Arrays, want: Arrays) -> bool:
-        return name in got and name in want and compare(name, got[name], want[name], self.tolerance).passed
+    def _agree(self, name: str, got: Arrays, want: Arrays, is_start: bool) -> bool:
+        """In coarse arithmetic, a tensor deep inside may be further off than an output, and no fault."""
+        tolerance = self.tolerance
+        if tolerance.arithmetic != "float32" and not is_start:
+            tolerance = replace(tolerance, margin=_INSIDE_MARGIN)
+        return name in got and name in want and compare(name, got[name], want[name], tolerance).passed
 
     def _frontier(self, tensor: str, stops: set[str]) -> list[str]:
         """Return the inputs, and the tensors in `stops`, from which the subject makes this one."""

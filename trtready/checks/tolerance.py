@@ -59,6 +59,8 @@ NOISE_MARGIN = 6
 """How many times its own movement under simulated rounding a model may be off."""
 MOST_NOISE = 0.05
 """An output that simulated rounding moves by more than this (relative RMS) cannot be reproduced: that is a gap."""
+UNSTABLE_MARGIN = 3
+"""Such an output's error varies less from run to run, and in RMS may be only this many times its movement."""
 BEFORE_A_DECISION = 0.05
 """In float32, what feeds a threshold must agree this much more closely than an output, for a flip to be rounding."""
 STEP_SHARE = 0.02

@@ -119,6 +119,7 @@ def _allow_noise(found: Assessment, noise: Noise, got: Arrays, want: Arrays, tol
                 unstable.append(name)
             else:
                 found.excuse(name, "it is within what rounding alone does to the reference")
+        open_names = [name for name in open_names if noise.may_explain(name, got[name], want[name], runs)]
         if not open_names:
             break
     return unstable

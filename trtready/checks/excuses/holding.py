@@ -158,7 +158,7 @@ def _allow_noise(found: Assessment, noise: Noise, got: Arrays, want: Arrays, tol
                 continue
             if noise.explains(name, got[name], want[name], tolerances[name], runs):
                 found.excuse(name, "")
-        if not found.wrong:
+        if not found.wrong or not all(noise.may_explain(name, got[name], want[name], runs) for name in found.wrong):
             return
 
 

@@ -21,6 +21,9 @@ from trtready.graph.operators import names
 RUNS = 4
 """How many runs with different errors measure a model's noise, at most."""
 
+_LUCK = 1000
+"""One run's error in a thousand is this many times smaller than the usual one."""
+
 _PRODUCTS = names("Attention Conv ConvTranspose Einsum GRU Gemm LSTM MatMul RNN")
 _INEXACT = _PRODUCTS | names(
     "BatchNormalization Cos DFT Erf Exp Gelu GlobalAveragePool GroupNormalization InstanceNormalization "
@@ -67,6 +70,13 @@ class Noise:
             return any(not np.array_equal(run[name], clean) for run in runs)
         return any(relative_error(run[name], clean) > limits.MOST_NOISE for run in runs)
 
+    def may_explain(self, name: str, got: Array, want: Array, runs: Sequence[Arrays]) -> bool:
+        """Whether further runs could still explain a difference that these do not. The fewer, the less they tell."""
+        if not is_float(want) or got.shape != want.shape:
+            return True
+        spread = max(relative_error(run[name], self.clean[name]) for run in runs)
+        return bool(relative_error(got, want) <= limits.NOISE_MARGIN * _LUCK ** (1 / len(runs)) * spread)
+
     def explains(self, name: str, got: Array, want: Array, tolerance: Tolerance, runs: Sequence[Arrays]) -> bool:
         """Whether the difference is no more than a few times what these runs show, slice by slice."""
         clean, others = self.clean[name], [run[name] for run in runs]
@@ -76,6 +86,9 @@ class Noise:
             return False
         if not is_float(want):
             return bool((got != want).mean() <= limits.NOISE_MARGIN * max((other != clean).mean() for other in others))
+        spread = max(relative_error(other, clean) for other in others)
+        if spread > limits.MOST_NOISE and relative_error(got, want) > limits.UNSTABLE_MARGIN * spread:
+            return False
         return compare(name, got, want, tolerance, slack_of(name, clean, others, tolerance)).passed
 
 
@@ -114,7 +127,8 @@ def with_rounding_errors(
             if not any(value.from_data for value in node):
                 continue
             for index, bits in _rounded_operands(node, operand_bits, special).items():
-                node.set_input(index, _rounded(edit.before(node), node[index], bits, random))
+                if arithmetic != "float32" or node[index].tensor is None:  # float32 leaves weights as they are.
+                    node.set_input(index, _rounded(edit.before(node), node[index], bits, random))
             if node.op in _INEXACT and _is_rounded(value := node.output):
                 edit.replace(value, _rounded(edit.after(value), value, result_bits, random))
     return twin

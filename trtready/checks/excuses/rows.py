@@ -6,10 +6,10 @@ Rows are paired by their contents. One without a partner must be one that simula
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-from trtready.checks import tolerance as limits
 from trtready.checks.bounds import bounds_of
 from trtready.checks.compare import compare, is_float
 from trtready.checks.excuses.noise import Noise, slack_of
@@ -28,6 +28,10 @@ _REACH = 20
 """Two rows are the same detection if no column is more than this many bounds apart."""
 _RUNS, _LOST_BITS = 16, 2
 """With errors four times the real ones, each run tips a decision that the engine tipped about one time in three."""
+
+Verdict = Literal["whole", "partial", "wrong"]
+_Runs = Sequence[tuple[Arrays, dict[int, int]]]
+"""The reference's rows in each run with simulated rounding, and their partners among its usual rows."""
 
 
 @dataclass(frozen=True)
@@ -146,9 +150,9 @@ def allow_other_rows(
     for image, (ours, theirs) in enumerate(zip(group.tables(got), group.tables(want), strict=True)):
         others = (list(group.tables(runs[-1]))[image] for runs in noise.runs(_RUNS))
         verdict = _judge(_Table(theirs, _for_rows(group, tolerance)), ours, others)
-        if verdict is None:
+        if verdict == "wrong":
             return
-        is_whole &= verdict
+        is_whole &= verdict == "whole"
     for name in group.axes:
         found.excuse(name, "its rows match as a set")
     if not is_whole:
@@ -172,30 +176,53 @@ def _for_rows(group: Group, tolerance: Tolerance) -> Tolerance:
     return replace(tolerance, meaning=meaning)
 
 
-def _judge(table: _Table, got: Arrays, others: Iterator[Arrays]) -> bool | None:
-    """Return True if all rows are accounted for, False if the original cannot settle on some, and None for a fault."""
+def _judge(table: _Table, got: Arrays, others: Iterator[Arrays]) -> Verdict:
+    """Judge one image's rows. `others` yields the reference's under simulated rounding, and is read only as needed."""
     want = table.want
+    if not _is_in_order(table, got):
+        return "wrong"
     partners = table.pair_up(want, got)
-    lost, gained = set(range(_count(want))) - partners.keys(), set(range(_count(got))) - set(partners.values())
-    odd = len(lost) + len(gained)
-    if not _is_in_order(table, partners):
-        return None
-    if 2 * len(partners) >= _count(want):
+    lost = set(range(_count(want))) - partners.keys()
+    gained = set(range(_count(got))) - set(partners.values())
+    is_mostly_paired = 2 * len(partners) >= _count(want)
+    if is_mostly_paired:
         lost, gained = lost - _tied_with_last(table, want), gained - _tied_with_last(table, got)
-    ours, theirs = _rows(got, list(partners.values())), _rows(want, list(partners))
-    wrong = [name for name in want if not compare(name, ours[name], theirs[name], table.tolerance).passed]
-    moved: list[Arrays] = []
-    most_odd = 0
-    while (lost or gained or wrong) and (other := next(others, None)) is not None:
-        same = table.pair_up(want, other)
-        lost &= same.keys()
-        gained -= table.pair_up(got, other).keys()
-        most_odd = max(most_odd, _count(want) + _count(other) - 2 * len(same))
-        moved.append({name: _aligned(want[name], other[name], same)[list(partners)] for name in wrong})
-        wrong = [name for name in wrong if not _is_noise(name, ours[name], theirs[name], moved, table.tolerance)]
-    if wrong or ((lost or gained) and odd > most_odd):
-        return None
-    return not (lost or gained) and 2 * len(partners) >= _count(want)
+    runs: list[tuple[Arrays, dict[int, int]]] = []
+    while lost or gained or not _pairs_agree(table, got, partners, runs):
+        if (other := next(others, None)) is None:
+            return "wrong" if lost else _judge_unsettled(table, got, partners, len(gained), runs)
+        runs.append((other, table.pair_up(want, other)))
+        lost &= runs[-1][1].keys()
+        usual = set(runs[-1][1].values())
+        gained -= {row for row, partner in table.pair_up(got, other).items() if partner not in usual}
+    return "whole" if is_mostly_paired else "partial"
+
+
+def _judge_unsettled(table: _Table, got: Arrays, partners: dict[int, int], strangers: int, runs: _Runs) -> Verdict:
+    """Judge rows that no run explains. That is a gap only where the reference is as far from repeating itself.
+
+    A row that no run has may only stand in for one that the engine has lost.
+    """
+    if strangers > min(max(_count(other) - len(same) for other, same in runs), _count(table.want) - len(partners)):
+        return "wrong"
+    if 2 * np.median([len(same) for _, same in runs]) <= _count(table.want):
+        partners = {row: partner for row, partner in partners.items() if all(row in same for _, same in runs)}
+    return "partial" if _pairs_agree(table, got, partners, runs) else "wrong"
+
+
+def _pairs_agree(table: _Table, got: Arrays, partners: dict[int, int], runs: _Runs) -> bool:
+    """Whether paired rows are within the tolerance, or within what these runs show for them."""
+    ours, theirs = _rows(got, list(partners.values())), _rows(table.want, list(partners))
+    for name, want in theirs.items():
+        if compare(name, ours[name], want, table.tolerance).passed:
+            continue
+        if not runs or not is_float(want) or table.tolerance.is_given(name):
+            return False
+        moved = [_aligned(table.want[name], other[name], same)[list(partners)] for other, same in runs]
+        slack = slack_of(name, want, moved, table.tolerance) / 2**_LOST_BITS
+        if not compare(name, ours[name], want, table.tolerance, slack).passed:
+            return False
+    return True
 
 
 def _aligned(want: Array, other: Array, partners: dict[int, int]) -> Array:
@@ -204,13 +231,6 @@ def _aligned(want: Array, other: Array, partners: dict[int, int]) -> Array:
     if partners:
         result[list(partners)] = other[list(partners.values())]
     return result
-
-
-def _is_noise(name: str, got: Array, want: Array, moved: Sequence[Arrays], tolerance: Tolerance) -> bool:
-    if not is_float(want) or tolerance.is_given(name):
-        return False
-    slack = slack_of(name, want, [run[name] for run in moved], tolerance) / 2**_LOST_BITS
-    return compare(name, got, want, tolerance, slack).passed
 
 
 def _score_column(table: _Table, rows: Arrays) -> tuple[Array, Array] | None:
@@ -222,13 +242,12 @@ def _score_column(table: _Table, rows: Arrays) -> tuple[Array, Array] | None:
     return scores.reshape(len(scores), -1)[:, index].astype(np.float64), bounds.reshape(len(scores), -1)[:, index]
 
 
-def _is_in_order(table: _Table, partners: dict[int, int]) -> bool:
-    """Whether only rows with nearly equal scores have changed places."""
-    if (column := _score_column(table, table.want)) is None:
+def _is_in_order(table: _Table, rows: Arrays) -> bool:
+    """Whether the rows are sorted by their own scores, as the reference's are."""
+    if (column := _score_column(table, rows)) is None:
         return True
-    order = sorted(partners, key=partners.__getitem__)
-    scores, bounds = column[0][order], column[1][order]
-    return bool((scores - np.minimum.accumulate(scores) <= 2 * limits.TAIL_RATIO * bounds).all())
+    scores, bounds = column
+    return bool((scores - np.minimum.accumulate(scores) <= bounds).all())
 
 
 def _tied_with_last(table: _Table, rows: Arrays) -> set[int]:
