@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import trtready
 from tests import support
 from tests.precision.test_conversion import really, types
 from tests.support import model, normal
@@ -100,3 +101,14 @@ def test_a_tiny_bias_keeps_a_product_in_float32_only_if_its_result_is_tiny(conve
     text = "(float[4, 32] x) => (float[4, 32] y) { y = Gemm(x, w, b) }"
     proto = model(text, w=normal(32, 32) * np.float32(weight), b=normal(32) * np.float32(1e-8))
     assert convert(proto).precision.half_share == share
+
+
+def test_the_engine_runs_real_inputs_at_every_end_and_meets_no_loud_guess(simulated_gpu, tmp_path):
+    np.savez(tmp_path / "real.npz", x=PIXELS / 255)
+    options = {"inputs": tmp_path / "real.npz", "dim": "H=16:32:64", "target": "rtx", "benchmark": False}
+    report = trtready.prepare(support.write(RAW), output=tmp_path / "out", precision="fp16", **options)
+    assert (report.status, report.stage("engine_check").status) == ("ready", "passed")
+    assert {run.shapes["x"][2] for run in simulated_gpu.runs} == {16, 32, 64}
+    again = trtready.verify(tmp_path / "out")
+    labels = [each.inputs for each in (*report.comparisons, *again.comparisons) if each.stage == "engine_check"]
+    assert again.exit_status == 0 and not any("0..255" in label for label in labels)

@@ -41,18 +41,14 @@ def real_feeds(setup: CheckSetup) -> list[Feed]:
 
 
 def battery_to_try(setup: CheckSetup, evidence: Evidence, usual_only: bool = False) -> Iterator[Trial]:
-    """Yield the battery: the guesses for each input's role at a small size, and then awkward sizes.
-
-    Where a type was narrowed, real inputs settle how large the inputs are, and no magnitude is guessed.
-    """
+    """Yield the battery: the guesses for each input's role at a small size, and then awkward sizes."""
     sampler, repairs = setup.sampler, setup.prepared.repairs
     narrows = any(repair.kind == "narrowing" for repair in repairs)
     in_float64 = any(role.reading.in_float64 for role in sampler.roles.values())
     groups: list[Group] = ["timestamp"] if (narrows or in_float64) and not usual_only else []
     groups += ["usual"] if usual_only else ["usual", "edge"]
-    is_vouched_for = bool(real_feeds(setup))
     points = sampler.smallest()[:_MOST_POINTS]
-    for guesses in sampler.battery(groups, magnitudes=not (narrows and is_vouched_for)):
+    for guesses in sampler.battery(groups, magnitudes=_may_guess_magnitudes(setup, narrows)):
         hint = [_GUESSED] if narrows and any(guess.is_magnitude for guess in guesses.values()) else []
         for point in points:
             before = evidence.count
@@ -63,6 +59,14 @@ def battery_to_try(setup: CheckSetup, evidence: Evidence, usual_only: bool = Fal
             if evidence.count > before:
                 break
     yield from (Trial(sampler.feed(*point)) for point in sampler.awkward())
+
+
+def _may_guess_magnitudes(setup: CheckSetup, narrows: bool) -> bool:
+    """Real inputs settle it for a narrowed type. A model that came in float16 may overflow at another's scale."""
+    if narrows:
+        return not real_feeds(setup)
+    was_measured_on_guesses = setup.precision is not None and setup.precision.inputs == "made-up"
+    return setup.tolerance.arithmetic != "float16" or was_measured_on_guesses
 
 
 def is_worth_a_battery(setup: CheckSetup) -> bool:
