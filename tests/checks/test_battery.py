@@ -170,3 +170,10 @@ def test_a_guess_still_finds_the_fault_of_an_exact_repair_beside_real_inputs(pre
 def test_angles_in_float64_are_not_taken_for_timestamps(prepare):
     proto = model("(double[8] a) => (double[8] y) { r = Mul(a, k) y = Sin(r) }", k=np.pi / 180)
     assert prepare(proto, build=False).status == "prepared"
+
+
+def test_rows_that_a_finite_fill_masks_wholly_do_not_turn_a_right_attention_away(prepare):
+    text = """(float[2, 3, 4, 8] q, float[2, 3, 6, 8] k, float[2, 3, 6, 8] v, float[2, 3, 4, 6] m) => (float[] y) {
+        y = Attention<is_causal=1>(q, k, v, m) }"""
+    report = prepare(model(text, opset=23), build=False)
+    assert report.status == "prepared" and any("left padding" in each.inputs for each in report.comparisons)

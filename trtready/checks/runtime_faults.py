@@ -13,12 +13,17 @@ def _is_dilated_and_same(node: Node) -> bool:
     return max(node.attrs.get("dilations", (1,))) > 1 and str(node.attrs.get("auto_pad")).startswith("SAME")
 
 
-def _is_causal_with_a_past(node: Node) -> bool:
-    return bool(node.attrs.get("is_causal")) and node.optional(4) is not None
+def _has_a_fill_or_a_causal_past(node: Node) -> bool:
+    mask = node.optional(3)
+    is_additive = mask is not None and mask.dtype in dtypes.FLOATS
+    return is_additive or (bool(node.attrs.get("is_causal")) and node.optional(4) is not None)
 
 
 _ONNX_RUNTIME_FAULTS: Mapping[str, tuple[Callable[[Node], bool], str]] = {
-    "Attention": (_is_causal_with_a_past, "aligns the causal mask of an Attention with a past differently"),
+    "Attention": (
+        _has_a_fill_or_a_causal_past,
+        "aligns the causal mask of an Attention with a past differently, and zeroes rows that a finite fill masks",
+    ),
     "AveragePool": (_is_dilated_and_same, "leaves the dilation out of an AveragePool's SAME padding"),
     "MeanVarianceNormalization": (lambda _: True, "divides by a variance of 0 in MeanVarianceNormalization"),
     **dict.fromkeys(
