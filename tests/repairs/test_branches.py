@@ -56,7 +56,7 @@ SUPPRESS = """top = ReduceMax<keepdims=0>(rows)  moved = Add(rows, top)  boxes =
 def test_a_guard_goes_when_the_work_is_right_for_nothing_too():
     proto = choice(GUARD, "a = Constant<value=int64[0]{}>()", SUPPRESS, outputs="int64[?] y", both=[0, 1], many=[9])
     assert "If" not in assert_repairs("guard_around_empty", proto, BOTH_SIGNS).ops
-    classic = prepared(proto, target="tensorrt").ops
+    classic = prepared(proto, target="tensorrt", dim=["n=1:4:9"]).ops
     assert {"NonZero", "NonMaxSuppression"} <= set(classic)
     assert "If" not in classic
 

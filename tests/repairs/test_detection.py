@@ -60,10 +60,11 @@ def test_suppression_stops_after_the_picks_that_are_read(tail, cut):
 
 
 def test_classic_tensorrt_keeps_suppression_and_puts_its_picks_in_order():
-    assert "Loop" not in assert_left_alone("picks_out_of_order", first_rows("y = Abs(index)"), target="tensorrt").ops
+    one_class = first_rows("y = Abs(index)")
+    assert "Loop" not in assert_left_alone("picks_out_of_order", one_class, target="tensorrt", dim=["n=1:9:5000"]).ops
     proto, feed = suppression(), candidates(np.random.default_rng(3), 2, 3, 9)
     feed |= {"most": np.array([4]), "least": np.float32([0])}
-    result = prepared(proto, target="tensorrt")
+    result = prepared(proto, target="tensorrt", dim=["c=1:3:50", "n=1:9:100"])
     assert "picks_out_of_order" in result.rules
     assert result.ops.count("NonMaxSuppression") == 1
     assert not result.work.blockers

@@ -69,6 +69,7 @@ def test_slopes_move_to_the_channels(width):
     slope = normal(3)
     text = f"(float[n,3,4,{width}] x) => (float[n,3,4,{width}] y) {{ c = Conv(x, w) y = PRelu(c, s) }}"
     proto = model(text, 9, s=slope, w=np.eye(3, dtype="f")[..., None, None])
+    proto.producer_name = "mxnet"
     check("channel_slope", proto, lambda x: np.where(x < 0, x * slope[:, None, None], x))
 
 

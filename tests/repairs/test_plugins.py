@@ -76,4 +76,8 @@ def test_an_unknown_operator_blocks_only_where_no_plugin_can_serve():
     proto = graph("mmcv.Unheard(x)")
     (blocker,) = prepared(proto).work.blockers
     assert "--plugin" in blocker.hint and "--surgery" in blocker.hint
-    assert not prepared(proto, target="tensorrt").work.blockers
+    assert "--plugin" in prepared(proto, target="tensorrt").work.blockers[0].hint
+    assert not prepared(proto, target="tensorrt", plugin=[__file__]).work.blockers
+    shipped = graph("trt.EfficientNMS_TRT(x)")
+    assert prepared(shipped).work.blockers
+    assert not prepared(shipped, target="tensorrt").work.blockers

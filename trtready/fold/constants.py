@@ -44,8 +44,6 @@ class Constants:
         self.model = model
         self.grown = 0
         """The bytes that folding has added to the model so far."""
-        self.leaned_on_evaluator = False
-        """Whether onnx.reference folded one of the user's nodes, so that it is no independent reference."""
         self._being_replaced = being_replaced
         """The nodes that rules are at work on, whose use of a weight no longer counts."""
         self._on_bug = on_bug
@@ -109,10 +107,7 @@ class Constants:
             if read > (MOST_FORCED if force else _DEFERRED_BYTES):
                 return None
             results = kernels.run_reference(node, self.model.opsets)
-            if results is None:
-                return None
-            self.leaned_on_evaluator |= not node.rules and output.dtype in dtypes.FLOATS
-            return list(map(Tensor.of, results))
+            return None if results is None else list(map(Tensor.of, results))
         if not kernels.is_defined(node):
             return None
         assert output.sizes is not None

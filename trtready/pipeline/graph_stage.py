@@ -22,12 +22,13 @@ from trtready.profiles.request import ENDS, Shapes
 from trtready.profiles.sizing import Sizing
 from trtready.repairs.catalogue import all_rules
 from trtready.report.findings import Profile
-from trtready.rewrite.findings import blockers_of, repairs_of
+from trtready.rewrite.findings import blockers_in_profiles, blockers_of, repairs_of
 from trtready.rewrite.opsets import opset_to_save
 from trtready.rewrite.prepared import Prepared
 from trtready.rewrite.rule import Phase
 from trtready.rewrite.settings import Settings
 from trtready.target import Target
+from trtready.target.operators import NEED_A_PLUGIN
 
 _REPAIR_PHASES = [phase for phase in Phase if phase != Phase.MEND]
 
@@ -39,7 +40,7 @@ def make_target(name: str, options: Options, misread: Collection[tuple[str, str]
         if skipped not in rules:
             raise InputError(f"--skip-rule: no rule {skipped!r}: {choices(skipped, rules)}")
     ignored = {limit.name for skipped in options.skip_rule for limit in rules[skipped].limits if limit.silent}
-    target = Target(name, ignored | {"unknown_operator"} if options.plugin else ignored)
+    target = Target(name, ignored | NEED_A_PLUGIN if options.plugin else ignored)
     target.misread.update(misread)
     return target
 
@@ -72,7 +73,7 @@ def prepare_graph(source: Source, options: Options, target: Target, feeds: Seque
             readings=readings,
             uses=driver.uses,
             repairs=repairs,
-            blockers=[*blockers, *plan.blockers],
+            blockers=[*blockers, *plan.blockers, *blockers_in_profiles(model, plan.points)],
             notes=[*folded.declared.notes, *driver.notes],
             seconds=folded.seconds | {"repair": time.perf_counter() - started},
         )

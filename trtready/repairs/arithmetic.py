@@ -141,4 +141,4 @@ def running_product(node: Node, op: Ops) -> Value:
 @rule("Det", kind="rounding")
 def determinant(node: Node, op: Ops) -> Value:
     """TensorRT lacks Det. Matrices of up to 32 rows are reduced by Gaussian elimination with partial pivoting."""
-    return op.cast(eliminate(op, single(op, node[0]))[0], node[0].dtype)
+    return op.cast(eliminate(op, single(op, node[0])).determinant, node[0].dtype)

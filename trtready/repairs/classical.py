@@ -4,7 +4,15 @@ import numpy as np
 
 from trtready.graph import Model, Node, Value, dtypes, schemas
 from trtready.repairs.shared import fixed, part, size
-from trtready.repairs.shared.scores import classical, features, labels, required, table, transformed
+from trtready.repairs.shared.scores import (
+    classical,
+    features,
+    labels,
+    required,
+    table,
+    transformed,
+    transformed_targets,
+)
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, model_rule, rule
 from trtready.shapes.solver import ShapeError
@@ -48,9 +56,10 @@ def feature_preparation(node: Node, op: Ops) -> Value | None:
             (norm,) = op.multi(f"Reduce{attrs.get('norm', 'MAX').capitalize()}", 1, x, [-1])
             return op.Div(x, op.Where(op.Equal(norm, 0), 1, norm))
         case "OneHotEncoder":
-            return op.cast(
-                op.Equal(op.Unsqueeze(op.cast(x, dtypes.INT64), [-1]), required(node, "cats_int64s")), dtypes.FLOAT
-            )
+            categories = required(node, "cats_int64s")
+            if len(set(categories)) < len(categories):
+                raise Decline("it lists a category twice")
+            return op.cast(op.Equal(op.Unsqueeze(op.cast(x, dtypes.INT64), [-1]), categories), dtypes.FLOAT)
     x = x if x.dtype == dtypes.DOUBLE else op.cast(x, dtypes.FLOAT)
     return op.cast(op.Mul(op.Sub(x, attrs.get("offset", 0.0)), attrs.get("scale", 1.0)), dtypes.FLOAT)
 
@@ -72,7 +81,7 @@ def numeric_labels(node: Node, op: Ops) -> Value | None:
         dtype, default = dtypes.FLOAT, table(node, "default_tensor", "default_float", default=0.0)
     if "values_tensor" in node.attrs:
         dtype = dtypes.from_numpy(values.dtype)
-    order = np.argsort(keys, kind="stable")
+    _, order = np.unique(keys, return_index=True)  # Of equal keys, ONNX Runtime keeps the first.
     place, found = _search(op, x, op.constant(keys[order], x.dtype))
     result = op.Where(
         found, op.Gather(op.constant(values[order], dtype), place), op.constant(default.reshape(()), dtype)
@@ -81,7 +90,7 @@ def numeric_labels(node: Node, op: Ops) -> Value | None:
 
 
 def _search(op: Ops, x: Value, keys: Value) -> tuple[Value, Value]:
-    """The place of each element among sorted keys, and whether it is there."""
+    """Return the place of each element among sorted keys, by binary search, and whether it is there."""
     count, place = fixed(keys, 0, "number of keys"), op.full(op.Shape(x), 0, dtypes.INT64)
     for bit in reversed(range((count - 1).bit_length())):
         further = op.Min(op.Add(place, 1 << bit), count - 1)
@@ -97,7 +106,7 @@ def linear_model(node: Node, op: Ops) -> Value | list[Value]:
     weights = _rows(node, "coefficients", len(intercepts) if classifies else node.attrs.get("targets", 1))
     scores = op.Gemm(x, op.constant(weights, dtypes.FLOAT), op.constant(intercepts, dtypes.FLOAT), transB=1)
     if not classifies:
-        return transformed(op, scores, transform)
+        return transformed_targets(op, scores, len(weights), transform)
     if len(weights) == 1:
         raise Decline("it has one row of coefficients for two classes, which runtimes read differently")
     return [op.Gather(labels(node, op), op.ArgMax(scores, axis=1, keepdims=0)), transformed(op, scores, transform)]
@@ -168,7 +177,10 @@ def n_gram_counts(node: Node, op: Ops) -> Value | None:
 
 
 def _column_of(op: Ops, tokens: list[Value], grams: np.ndarray, columns: np.ndarray, missing: int) -> Value:
-    """Walk a tree of prefixes: a state and the next token's place in the vocabulary give the next state."""
+    """Return the output column of the n-gram at each position, or `missing`.
+
+    The n-grams form a trie. A state and the next token's place in the vocabulary give the next state.
+    """
     vocabulary = np.unique(grams)
     states, state, alive = np.zeros(len(grams), np.int64), op.constant(0), op.constant(True)
     for step, token in enumerate(tokens):

@@ -10,6 +10,7 @@ from trtready.repairs.shared.selecting import running_total
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
 from trtready.target import selection
+from trtready.target.sizes import MOST_CANDIDATES, most_candidates
 
 
 @rule(selection.no_suppression, kind="exact")
@@ -19,6 +20,22 @@ def missing_suppression(node: Node, op: Ops) -> Value:
     All images and classes go at once, so there are as many passes as one class has picks, and memory is linear in
     the boxes. Of equal scores the first box wins.
     """
+    return _suppression_in_a_loop(node, op)
+
+
+@rule("NonMaxSuppression", kind="exact")
+def too_many_candidates(node: Node, op: Ops) -> Value | None:
+    """Classic TensorRT's NonMaxSuppression drops all but an image's best 5,000 candidates, and this one may get more.
+
+    Every box counts once for each class. Unless the model or the given profiles keep to that limit, the node becomes
+    the Loop that TensorRT for RTX gets, which has none. A TopK before the node keeps TensorRT's faster operator.
+    """
+    if op.settings.target.name != "tensorrt" or most_candidates(node, op.settings.ranges) <= MOST_CANDIDATES:
+        return None
+    return _suppression_in_a_loop(node, op)
+
+
+def _suppression_in_a_loop(node: Node, op: Ops) -> Value:
     _, _, most, overlap, least = operands(node, 5)
     most = most or op.constant(0)
     if node[1].dims[:2] == (1, 1) and (read := _rows_read(node.output)) is not None:
@@ -28,7 +45,7 @@ def missing_suppression(node: Node, op: Ops) -> Value:
 
 
 def _rows_read(picks: Value) -> int | None:
-    """How many leading rows matter, where every reader keeps only the first few."""
+    """Return how many leading rows are read, if every reader keeps only the first few."""
     counts = []
     for reader in picks.consumers():
         count = None
@@ -54,7 +71,6 @@ def _rows_read(picks: Value) -> int | None:
 @rule(selection.picks_by_score, kind="exact", waives=True)
 def picks_out_of_order(node: Node, op: Ops) -> Value:
     """Classic TensorRT lists an image's picks by score, and ONNX class by class. They are put in ONNX's order."""
-    op.note("TensorRT's NonMaxSuppression looks at an image's best 5,000 candidates only, over all its classes.")
     picks, classes = op.redo(node)[0], size(op, node[1], 1)
     group = op.Add(op.Mul(part(op, picks, 1, 0, 1), classes), part(op, picks, 1, 1, 2))
     member = op.cast(op.Equal(group, op.arange(op.Mul(size(op, node[1], 0), classes))), dtypes.INT32)
@@ -92,7 +108,10 @@ def mmcv_roi_align(node: Node, op: Ops) -> Value:
     x, rois = node[0], node[1]
     boxes, images = part(op, rois, 1, 1), op.cast(op.Gather(rois, 0, axis=1), dtypes.INT64)
     pooling = _pooling(node, op, bool(node.attrs.get("aligned", 1)), "peak")
-    if node.attrs.get("mode", "avg") != "avg":
+    mode = node.attrs.get("mode", "avg")
+    if mode not in ("avg", "max"):
+        raise Decline(f"its mode {mode!r} is not one of mmcv's")
+    if mode == "max":
         return pooling(x, boxes, images)
     return op.RoiAlign(
         x,
@@ -113,7 +132,9 @@ def mmcv_suppression(node: Node, op: Ops) -> Value:
     boxes, scores, offset = node[0], node[1], node.attrs.get("offset", 0)
     if boxes.rank != 2 or dims.differ(boxes.dims[1], 4):
         raise Decline("this form of it pads its output as only its plugin does", "Export for ONNX Runtime instead.")
+    if others := node.attrs.keys() - {"iou_threshold", "offset"}:
+        raise Decline(f"mmcv defines no attribute {min(others)!r} for one list of boxes")
     boxes = op.Add(boxes, [0, 0, offset, offset]) if offset else boxes
-    overlap = node.attrs.get("iou_threshold", 0.0)
+    overlap = node.attrs["iou_threshold"]
     picks = op.NonMaxSuppression(op.Unsqueeze(boxes, [0]), op.Unsqueeze(scores, [0, 1]), [ENDLESS], [overlap])
     return op.Gather(picks, 2, axis=1)

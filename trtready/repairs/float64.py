@@ -7,15 +7,14 @@ import numpy as np
 from trtready.graph import Model, Node, Value, dtypes
 from trtready.graph.operators import MOVERS, names
 from trtready.repairs.shared import derived, floor_divide
+from trtready.repairs.shared.cancellation import COMPARING, needs_every_digit
 from trtready.repairs.shared.retyping import may_retype, replace_ports, retyped
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, model_rule, rule
 from trtready.target import types
 
-_COMPARING = names("Equal Greater GreaterOrEqual Less LessOrEqual")
 _SELECTING = MOVERS | names("Abs ArgMax ArgMin Clip Max Min Neg ReduceMax ReduceMin TopK Where")
-_ON_INTEGERS = _COMPARING | _SELECTING | names("Add Mod Sub")
-_CANCELLING = _COMPARING | names("Add Mod Sub")
+_ON_INTEGERS = COMPARING | _SELECTING | names("Add Mod Sub")
 _WIDE_INTEGERS = frozenset({dtypes.INT32, dtypes.INT64, dtypes.UINT32})
 _LARGEST = 2.0**62
 _DEEPEST = 8
@@ -67,7 +66,7 @@ def _about_the_least(op: Ops, x: Value, mean: Node) -> Value:
 def _on_integers(node: Node, op: Ops, terms: dict[Value, _Scaled]) -> list[Value] | None:
     divisor = max(term.divisor for term in terms.values())
     factors = {value: _snapped(divisor / term.divisor) for value, term in terms.items()}
-    if any(factor % 1 or (factor > 1 and node.op not in _COMPARING | {"Sub"}) for factor in factors.values()):
+    if any(factor % 1 or (factor > 1 and node.op not in COMPARING | {"Sub"}) for factor in factors.values()):
         return None
     constants = {v: v.const * divisor for v in node if v.dtype == dtypes.DOUBLE and v.const is not None}
     if not all((np.abs(numbers) < _LARGEST).all() for numbers in constants.values()):
@@ -117,26 +116,27 @@ def float64_boundary(model: Model, op: Ops) -> None:
 def float64_arithmetic(node: Node, op: Ops) -> Value | list[Value] | None:
     """Arithmetic in float64, which TensorRT lacks and ONNX Runtime often has no kernel for, is done in float32.
 
-    The checks compare the result with the original's. Made-up inputs cannot show what happens to the difference of
-    two large float64 inputs, such as timestamps, so a model that takes one needs `--inputs`. A lone constant that
-    float32 would turn into zero or infinity blocks the model.
+    The checks compare the result with the original's. Made-up inputs cannot show what happens to large inputs of
+    which only the last digits matter, such as timestamps and map coordinates. So a model needs `--inputs` if it takes
+    their difference, remainder, phase or variance, or removes a large offset from them. A lone constant that float32
+    would turn into zero or infinity blocks the model.
     """
     if not may_retype(node):
         return None
+    if not op.settings.narrowing_allowed and (what := needs_every_digit(node, op.model)):
+        raise Decline(
+            f"it {what}, and made-up inputs cannot show that float32 is enough for that",
+            "Give real inputs with --inputs, or do this step before the engine.",
+        )
     if node.op == "Cast":
         inner = node[0].made_by("Cast")
         if inner and inner[0].dtype not in dtypes.FLOATS and node.output.dtype not in dtypes.FLOATS:
             return op.cast(inner[0], node.output.dtype)
         return op.cast(_single(op, node[0]), node.output.dtype) if inner or node[0].tensor else None
-    if not op.settings.narrowing_allowed and _may_cancel(node, op.model):
-        raise Decline(
-            "it subtracts or compares float64 inputs, and made-up ones cannot show that float32 is enough for that",
-            "Give real inputs with --inputs, or take the difference before the engine.",
-        )
     for value in node:
         if value.dtype == dtypes.DOUBLE and value.tensor and value.tensor.size == 1:
             number, single = abs(value.tensor.numpy().item()), np.finfo(np.float32)
-            overflows = float(single.max) < number < np.inf and node.op not in _COMPARING | _SELECTING
+            overflows = float(single.max) < number < np.inf and node.op not in COMPARING | _SELECTING
             if overflows or 0 < number < float(single.smallest_subnormal):
                 raise Decline(f"float32 cannot hold its constant {number:g}")
     return retyped(op, node, {dtypes.DOUBLE: dtypes.FLOAT}, lambda value: _single(op, value), op.cast)
@@ -147,25 +147,3 @@ def _single(op: Ops, x: Value) -> Value:
         return derived(op, x, dtypes.FLOAT, x.tensor.shape, lambda numbers: numbers)
     cast = x.made_by("Cast")
     return op.cast(cast[0] if cast else x, dtypes.FLOAT)
-
-
-def _may_cancel(node: Node, model: Model) -> bool:
-    """Whether the node looks written for inputs so large that only their last digits matter."""
-    if node.op not in _CANCELLING:
-        return False
-    raw = [_is_input(value, model, _DEEPEST) for value in node]
-    large = any(value.const is not None and (np.abs(value.const) > dtypes.EXACT_IN_FLOAT).any() for value in node)
-    return (all(raw) and node.op != "Add") or (any(raw) and (large or node.op == "Mod"))
-
-
-def _is_input(x: Value, model: Model, steps: int) -> bool:
-    """Whether `x` holds elements of an input that was float64, perhaps scaled or averaged."""
-    node = x.node
-    if node is None:
-        declared = model.declared.get(x.name) if x.tensor is None else None
-        return declared is not None and declared.type.tensor_type.elem_type == dtypes.DOUBLE
-    if node.fault:
-        return False
-    scaled = node.op in ("Mul", "Div") and node[1].tensor is not None
-    passes = scaled or node.op in _SELECTING or node.op in ("Cast", "ReduceMean")
-    return steps > 0 and passes and _is_input(types.data_of(node), model, steps - 1)

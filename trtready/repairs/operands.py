@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trtready.graph import Graph, Model, Node, Value, dtypes
+from trtready.graph import Graph, Model, Node, Value, dims, dtypes
 from trtready.graph.dtypes import PLAIN
 from trtready.graph.load import claim_of
 from trtready.graph.operators import names
@@ -11,6 +11,7 @@ from trtready.rewrite.rule import Phase, model_rule, rule
 from trtready.shapes.bodies import slot_of
 from trtready.target.operands import ill_typed, mixed_groups, needed_casts, types_of
 from trtready.target.operators import REDUCTIONS
+from trtready.target.sizes import size_range
 
 _LOGIC = {"BitwiseAnd": "And", "BitwiseNot": "Not", "BitwiseOr": "Or", "BitwiseXor": "Xor"}
 _LOGIC |= {"Add": "Or", "Max": "Or", "Min": "And", "Mul": "And"}
@@ -18,7 +19,6 @@ _SELECTING = names("Abs Clip GlobalMaxPool MaxPool Neg PRelu ReduceMax ReduceMin
 _CHANNELS_FIRST = ("BatchNormalization", "Conv", "ConvTranspose", "InstanceNormalization")
 _KEEPS_LAYOUT = ("Add", "AveragePool", "Concat", "MaxPool", "Mul", "Sub", "Sum")
 _VECTORS = names(REDUCTIONS + " Reshape Slice Squeeze Tile TopK")
-_LAST_MXNET_OPSET = 12
 
 
 @rule(ill_typed, kind="interpretation", phase=Phase.MEND)
@@ -141,8 +141,8 @@ def misstated_output_type(model: Model, op: Ops) -> None:
 def channel_slope(node: Node, op: Ops) -> Value | None:
     """A PRelu has one slope for each channel in a flat list, as MXNet writes it, which ONNX lays along the width.
 
-    The slopes move to the channel axis. Where the map is as wide as it has channels, both readings run. The slopes
-    then move only behind a channels-first layer, in a model that is from MXNet or has opset 12 or older.
+    The slopes move to the channel axis. Where the map is as wide as it has channels, the node runs as it is. It is
+    then left alone, unless the file says that it is from MXNet, or has another such PRelu that cannot run.
     """
     x, slope = node
     if x.rank < 2 or [dim for dim in slope.dims if dim != 1] != [x.dims[1]]:
@@ -150,15 +150,34 @@ def channel_slope(node: Node, op: Ops) -> Value | None:
     moved = [x.dims[1], *[1] * (x.rank - 2)]
     if slope.rank <= x.rank and list(slope.dims[1 - x.rank :]) == moved:
         return None
-    model = op.model
-    from_mxnet = "mxnet" in f"{model.header.producer_name} {model.graph.name}".lower()
-    runs = slope.rank <= x.rank and all(a in (1, b) for a, b in zip(slope.dims[::-1], x.dims[::-1], strict=False))
-    if runs and not (
-        slope.rank == 1 and _is_channels_first(x) and (from_mxnet or model.opsets[""] <= _LAST_MXNET_OPSET)
-    ):
+    facing = [(own, other) for own, other in zip(slope.dims[::-1], x.dims[::-1], strict=False) if own != 1]
+    if slope.rank > x.rank or any(dims.differ(own, other) for own, other in facing):
+        _note_misplaced_slopes(op)
+    elif slope.rank != 1 or not _is_channels_first(x):
         return None
-    op.overrules_original |= runs
+    elif _is_from_mxnet(op.model):
+        op.overrules_original = True
+    elif not op.has_misplaced_slopes and not _has_other_widths(op, x):
+        return None
     return op.PRelu(x, op.Reshape(slope, [-1, *[1] * (x.rank - 2)]))
+
+
+def _is_from_mxnet(model: Model) -> bool:
+    return "mxnet" in f"{model.header.producer_name} {model.graph.name}".lower()
+
+
+def _has_other_widths(op: Ops, x: Value) -> bool:
+    """Whether the user's profile gives `x` several widths. A flat slope could run at only one of them."""
+    least, most = size_range(x.dims[-1], op.settings.ranges)
+    return least < most < dims.INFINITY
+
+
+def _note_misplaced_slopes(op: Ops) -> None:
+    """Record that the exporter misplaces slopes, and have the PRelus that were left alone examined again."""
+    if not op.has_misplaced_slopes:
+        op.has_misplaced_slopes = True
+        for node in op.model.graph.walk():
+            node.dirty |= node.op == "PRelu"
 
 
 def _is_channels_first(x: Value, steps: int = 3) -> bool:

@@ -30,13 +30,11 @@ def plugin_with_standard_equal(node: Node, op: Ops) -> Value:
         case "TRTInstanceNormalization" | "MMCVInstanceNormalization":
             return op.InstanceNormalization(*node, epsilon=attrs.get("epsilon"))
         case "TRTBicubicInterpolate":
-            mode = "align_corners" if attrs.get("align_corners") else "half_pixel"
-            scales = op.constant([1.0, 1.0, *attrs["scale_factor"]])
-            return op.Resize(x, None, scales, mode="cubic", coordinate_transformation_mode=mode)
+            return _bicubic(op, x, attrs["scale_factor"], bool(attrs.get("align_corners")))
         case "AdaptiveAvgPool2d" | "adaptive_avg_pool2d":
             if node.optional(1) is None and "output_size" not in attrs:
                 raise ShapeError("lacks its output size")
-            return adaptive_average(op, x, node.optional(1) or op.constant(attrs["output_size"]))
+            return adaptive_average(op, x, node.optional(1) or op.constant(attrs["output_size"]), 2)
         case "GatherTopk":
             return op.GatherND(x, trailing(op, op.cast(node[1], dtypes.INT64), 1), batch_dims=node[1].rank - 1)
         case "MMCVCornerPool":
@@ -46,8 +44,18 @@ def plugin_with_standard_equal(node: Node, op: Ops) -> Value:
     return x
 
 
+def _bicubic(op: Ops, x: Value, factors: tuple[float, ...], align_corners: bool) -> Value:
+    """The factors only set the new sizes. The plugin then samples by the ratio of the sizes."""
+    if len(factors) != 2:
+        raise ShapeError(f"has {len(factors)} scale factors, and takes 2")
+    lengths = op.Mul(op.cast(op.Shape(x, start=2), dtypes.FLOAT), factors)
+    sizes = op.pack(op.Shape(x, end=2), op.cast(lengths, dtypes.INT64))
+    mode = "align_corners" if align_corners else "half_pixel"
+    return op.Resize(x, None, None, sizes, mode="cubic", coordinate_transformation_mode=mode)
+
+
 def _corner_pool(op: Ops, x: Value, mode: int) -> Value:
-    """A running maximum towards the top, the bottom, the left or the right."""
+    """Return the running maximum towards the top, the bottom, the left or the right."""
     if mode not in range(4):
         raise ShapeError(f"has the mode {mode!r}, and takes 0 to 3")
     axis, direction = 2 + mode // 2, -1 if mode % 2 else 1

@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM in forms that TensorRT refuses or misreads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trtready.graph import Node, Value, dtypes
@@ -36,6 +36,17 @@ def batch_first(node: Node, op: Ops) -> list[Value]:
     return [op.Transpose(whole, perm=[2, 0, 1, 3]), *(op.Transpose(state, perm=[1, 0, 2]) for state in states)]
 
 
+@rule(layers.empty_sequence, kind="exact", waives=True)
+def empty_sequence(node: Node, op: Ops) -> list[Value]:
+    """A recurrent layer has initial states, and lengths that may be 0. The last states of such a row are set to zero.
+
+    That is what ONNX Runtime gives, where TensorRT would hand the initial states on.
+    """
+    whole, *states = op.redo(node)
+    is_empty = trailing(op, op.Equal(node[4], 0), 1)
+    return [whole, *(op.Where(is_empty, 0, state) for state in states)]
+
+
 @rule(layers.unusual_cell, kind="rounding", general=True)
 def unusual_cell(node: Node, op: Ops) -> list[Value]:
     """A recurrent layer has coupled gates, a clip or activations that TensorRT refuses or misreads.
@@ -48,10 +59,12 @@ def unusual_cell(node: Node, op: Ops) -> list[Value]:
         _run(node, op, index, backwards, [next(functions) for _ in _USUAL[node.op]])
         for index, backwards in enumerate(directions)
     ]
-    return [
-        op.Concat(*(op.Unsqueeze(value, [int(index == 0)]) for value in values), axis=int(index == 0))
-        for index, values in enumerate(zip(*passes, strict=True))
-    ]
+    outputs, *states = zip(*passes, strict=True)
+    return [_stacked(op, outputs, 1), *(_stacked(op, state, 0) for state in states)]
+
+
+def _stacked(op: Ops, values: Sequence[Value], axis: int) -> Value:
+    return op.Concat(*(op.Unsqueeze(value, [axis]) for value in values), axis=axis)
 
 
 def _activations(node: Node, op: Ops) -> Iterator[Function]:
@@ -95,6 +108,8 @@ def _run(node: Node, op: Ops, index: int, backwards: bool, functions: list[Funct
 
 
 class _Cell:
+    """One time step of one direction, by the formulas in ONNX's definition of the layer."""
+
     def __init__(
         self,
         node: Node,

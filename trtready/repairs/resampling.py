@@ -1,5 +1,6 @@
 """Resize and GridSample in forms that TensorRT lacks."""
 
+import itertools
 from functools import reduce
 from typing import Any
 
@@ -12,6 +13,9 @@ from trtready.rewrite.rule import Decline, rule
 from trtready.target import windows
 from trtready.target.types import BYTES
 
+_TIE = 1e-6
+"""How far from the middle between two pixels ONNX Runtime still sees a tie."""
+
 
 @rule(windows.unusual_resize, kind="rounding", general=True)
 def unusual_resize(node: Node, op: Ops) -> Value:
@@ -23,18 +27,24 @@ def unusual_resize(node: Node, op: Ops) -> Value:
     axes = [axis % x.rank for axis in attrs.get("axes", range(x.rank))]
     cropping, nearest = _coordinates(attrs) == "tf_crop_and_resize", attrs.get("mode", "nearest") == "nearest"
     result = x if nearest else single(op, x) if x.dtype in dtypes.FLOATS else op.cast(x, dtypes.FLOAT)
-    outside, targets = [], list(enumerate(zip(axes, _targets(node, op, axes), strict=True)))
-    for place, (axis, (count, scale)) in reversed(targets):
+    targets = _targets(node, op, axes)
+    keeps_shape = reduce(op.And, (op.Equal(count, size(op, x, a)) for a, (count, _) in zip(axes, targets, strict=True)))
+    outside = []
+    for place in reversed(range(len(axes))):
+        axis, (count, scale) = axes[place], targets[place]
         ends = []
         if roi and cropping:
             if roi.rank != 1:
                 raise Decline("its region is not a vector")
             ends = [op.cast(op.Gather(roi, place + side), dtypes.FLOAT) for side in (0, len(axes))]
-        whole = [end.const.item() if end.const is not None else None for end in ends] in ([], [0, 1])
-        if whole and scale.const is not None and scale.const == 1:
+        if scale.const is not None and scale.const == 1:
             continue
         length = size(op, x, axis)
         sources = _sources(op, _coordinates(attrs), length, count, scale, ends)
+        # ONNX Runtime copies an axis whose scale is 1, and a tensor that keeps its shape, whatever the region.
+        # With antialiasing, it copies any axis that keeps its length.
+        is_copied = op.Equal(count, length) if attrs.get("antialias") else op.Or(keeps_shape, op.Equal(scale, 1))
+        sources = op.Where(is_copied, op.cast(op.arange(count), dtypes.FLOAT), sources)
         if nearest:
             result = taps(op, result, axis, op.cast(_nearest(op, sources, attrs), dtypes.INT64))
         else:
@@ -56,7 +66,7 @@ def _coordinates(attrs: dict[str, Any]) -> str:
 
 
 def _targets(node: Node, op: Ops, axes: list[int]) -> list[tuple[Value, Value]]:
-    """The new length and the scale along each axis."""
+    """Return the new length and the scale along each axis."""
     x, (_, _, scales, sizes) = node[0], operands(node, 4)
     lengths = [op.cast(size(op, x, axis), dtypes.FLOAT) for axis in axes]
     policy = node.attrs.get("keep_aspect_ratio_policy", "stretch") if sizes else "stretch"
@@ -80,7 +90,7 @@ def _targets(node: Node, op: Ops, axes: list[int]) -> list[tuple[Value, Value]]:
 
 
 def _sources(op: Ops, mode: str, length: Value, count: Value, scale: Value, ends: list[Value]) -> Value:
-    """Where in the input each output position lies."""
+    """Return where in the input each output position lies, rounded as ONNX Runtime rounds it."""
     steps, old, new = (op.cast(value, dtypes.FLOAT) for value in (op.arange(count), length, count))
     centres, lone = op.Div(op.Add(steps, 0.5), scale), op.Equal(count, 1)
     match mode:
@@ -93,25 +103,52 @@ def _sources(op: Ops, mode: str, length: Value, count: Value, scale: Value, ends
         case "pytorch_half_pixel":
             return op.Where(lone, 0, op.Sub(centres, 0.5))
         case "half_pixel_symmetric":
-            return op.Add(op.Sub(centres, 0.5), op.Mul(op.Sub(old, op.Div(new, scale)), 0.5))
+            offset = op.Mul(op.Mul(old, 0.5), op.Sub(1, op.Div(new, op.Mul(scale, old))))
+            return _rounded_once(op, op.Add(steps, 0.5), scale, offset)
         case "align_corners":
             return op.Div(op.Mul(steps, op.Sub(old, 1)), op.Max(op.Sub(new, 1), 1))
         case "tf_crop_and_resize" if ends:
-            span = op.Mul(op.Sub(ends[1], ends[0]), op.Sub(old, 1))
-            along = op.Div(op.Mul(op.Where(lone, 0.5, steps), span), op.Max(op.Sub(new, 1), 1))
-            return op.Add(op.Mul(ends[0], op.Sub(old, 1)), along)
+            last = op.Sub(old, 1)
+            along = op.Div(op.Mul(op.Mul(steps, op.Sub(ends[1], ends[0])), last), op.Max(op.Sub(new, 1), 1))
+            middle = op.Mul(op.Mul(op.Add(*ends), 0.5), last)
+            return op.Where(lone, middle, op.Add(op.Mul(ends[0], last), along))
     raise Decline(f"its coordinate mode {mode!r} is unknown, or lacks a region")
 
 
+def _rounded_once(op: Ops, dividend: Value, divisor: Value, offset: Value) -> Value:
+    """Return `dividend / divisor - 0.5 + offset` as if it were computed in float64, which ONNX Runtime does here.
+
+    The last bit decides which neighbour is nearest, so the errors of the quotient and of the sum are added back.
+    That is good to about 1e-14, so a position that near to a tie may still be rounded the other way.
+    """
+    quotient = op.Div(dividend, divisor)
+    remainder = dividend
+    for a, b in itertools.product(_halves(op, quotient), _halves(op, divisor)):
+        remainder = op.Sub(remainder, op.Mul(a, b))
+    position = op.Sub(quotient, 0.5)
+    total = op.Add(position, offset)
+    taken = op.Sub(total, position)
+    lost = op.Add(op.Sub(position, op.Sub(total, taken)), op.Sub(offset, taken))
+    return op.Add(total, op.Add(lost, op.Div(remainder, divisor)))
+
+
+def _halves(op: Ops, x: Value) -> tuple[Value, Value]:
+    """Split a float32 into two of 12 bits each, whose products are exact (Veltkamp's splitting)."""
+    spread = op.Mul(x, 2**12 + 1)
+    high = op.Sub(spread, op.Sub(spread, x))
+    return high, op.Sub(x, high)
+
+
 def _nearest(op: Ops, sources: Value, attrs: dict[str, Any]) -> Value:
-    match attrs.get("nearest_mode"):
-        case "floor":
-            return op.Floor(sources)
-        case "ceil":
-            return op.Ceil(sources)
-        case "round_prefer_ceil":
-            return op.Floor(op.Add(sources, 0.5))
-    return op.Ceil(op.Sub(sources, 0.5))
+    mode = attrs.get("nearest_mode")
+    if mode == "ceil":
+        return op.Ceil(sources)
+    below = op.Floor(sources)
+    if mode == "floor":
+        return below
+    past_middle = op.Sub(op.Sub(sources, below), 0.5)
+    rounds_up = op.GreaterOrEqual(past_middle, -_TIE) if mode == "round_prefer_ceil" else op.Greater(past_middle, _TIE)
+    return op.Add(below, op.cast(rounds_up, dtypes.FLOAT))
 
 
 def _interpolate(op: Ops, x: Value, axis: int, sources: Value, scale: Value, attrs: dict[str, Any]) -> Value:

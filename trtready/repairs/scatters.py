@@ -1,11 +1,14 @@
 """Scatters that combine their updates, and sorts that are longer than TensorRT's."""
 
+import math
+
 from trtready.graph import Node, Value, dims, dtypes
 from trtready.repairs.shared import doubling, fixed, floor_divide, moved, part, reshaped, single, size, trailing
+from trtready.repairs.shared.integers import limits
 from trtready.rewrite.ops import Operator, Ops
 from trtready.rewrite.rule import Decline, Phase, rule
 from trtready.target import layers
-from trtready.target.layers import MOST_TOP_K
+from trtready.target.sizes import MOST_TOP_K, most_kept
 
 _COMBINERS = {"add": "Add", "mean": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 _MOST_ROUNDS = 32
@@ -118,21 +121,39 @@ def sort_then_slice(node: Node, op: Ops) -> list[Value] | None:
     return op.redo(node, [shorter[top.outputs.index(node[0])], *node.inputs[1:]])
 
 
-@rule(layers.long_top_k, kind="exact")
-def long_top_k(node: Node, op: Ops) -> list[Value]:
-    """A TopK keeps more than TensorRT's 3840 elements. It takes 3840 at a time from what is left, up to 32 times."""
-    axis, wanted = node.attrs.get("axis", -1), node[1].ints
-    if wanted is None or wanted[0] > _MOST_ROUNDS * MOST_TOP_K:
-        raise Decline(f"its count is not a constant of up to {_MOST_ROUNDS * MOST_TOP_K}")
+@rule("TopK", kind="exact")
+def long_top_k(node: Node, op: Ops) -> list[Value] | None:
+    """A TopK may keep more than TensorRT's 3840 elements. It takes 3840 at a time from what is left, up to 32 times.
+
+    A dynamic count is taken at its greatest within the given profiles, and the result is cut to the real count.
+    """
+    most = most_kept(node, op.settings.ranges)
+    if most <= MOST_TOP_K:
+        return None
+    if most > _MOST_ROUNDS * MOST_TOP_K:
+        raise Decline(f"its count is not known to stay within {_MOST_ROUNDS * MOST_TOP_K}")
+    axis, largest = node.attrs.get("axis", -1), node.attrs.get("largest", 1)
     x = moved(op, node[0], axis, -1)
+    if node[1].ints is not None:
+        indices = _best_in_rounds(op, x, int(most), largest)
+    else:
+        length = size(op, x, -1)
+        low, high = limits(x.dtype) if x.dtype in dtypes.INTEGERS else (-math.inf, math.inf)
+        padded = op.Pad(x, [0, op.Max(op.Sub(int(most), length), 0)], low if largest else high, [-1])
+        indices = part(op, _best_in_rounds(op, padded, int(most), largest), -1, 0, node[1])
+        indices = op.Min(indices, op.Sub(length, 1))  # The padding may win a tie with an infinite element.
+    return [moved(op, value, -1, axis) for value in (op.GatherElements(x, indices, axis=-1), indices)]
+
+
+def _best_in_rounds(op: Ops, x: Value, wanted: int, largest: int) -> Value:
+    """Return the indices that a TopK along the last axis gives. Each round moves its picks out of what is left."""
     left = op.Expand(op.arange(size(op, x, -1)), op.Shape(x))
     picks = []
-    for done in range(0, wanted[0], MOST_TOP_K):
-        values, count = op.GatherElements(x, left, axis=-1), min(MOST_TOP_K, wanted[0] - done)
-        _, best = op.multi("TopK", 2, values, [count], largest=node.attrs.get("largest", 1))
+    for done in range(0, wanted, MOST_TOP_K):
+        count = min(MOST_TOP_K, wanted - done)
+        _, best = op.multi("TopK", 2, op.GatherElements(x, left, axis=-1), [count], largest=largest)
         picks.append(op.GatherElements(left, best, axis=-1))
         marked = op.ScatterElements(left, best, op.full(op.Shape(best), -1, dtypes.INT64), axis=-1)
         places = _partition(op, op.Less(marked, 0), op.arange(size(op, left, -1)))
         left = part(op, op.ScatterElements(left, places, left, axis=-1), -1, 0, -count)
-    indices = op.Concat(*picks, axis=-1)
-    return [moved(op, value, -1, axis) for value in (op.GatherElements(x, indices, axis=-1), indices)]
+    return op.Concat(*picks, axis=-1)

@@ -1,13 +1,22 @@
 """Tree ensembles, walked for every sample and tree at once, one level at a time."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from trtready.graph import Node, Value, dtypes
 from trtready.graph.dtypes import Array
-from trtready.repairs.shared import size
-from trtready.repairs.shared.scores import classical, features, labels, required, table, transformed
+from trtready.repairs.shared import fixed, part, size
+from trtready.repairs.shared.scores import (
+    classical,
+    features,
+    labels,
+    required,
+    table,
+    transformed,
+    transformed_targets,
+)
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
 from trtready.shapes.solver import ShapeError
@@ -44,26 +53,85 @@ def tree_ensemble(node: Node, op: Ops) -> Value | list[Value]:
     if "tree_roots" in attrs:
         aggregate = _chosen(node, "aggregate_function", 1, _AGGREGATES)
         transform = _chosen(node, "post_transform", 0, _TRANSFORMS)
-        scores = _scores(op, x, _indexed_forest(node), required(node, "n_targets"), aggregate, x.dtype)
-        return op.cast(transformed(op, scores, transform), node[0].dtype)
+        forest, targets = _indexed_forest(node), required(node, "n_targets")
+        scores = _scores(op, _leaves(op, x, forest), forest, targets, aggregate, x.dtype)
+        return op.cast(transformed_targets(op, scores, targets, transform), node[0].dtype)
     transform, base = attrs.get("post_transform", "NONE"), table(node, "base_values", default=[0.0]).astype(np.float32)
     if node.op.endswith("Regressor"):
         forest, aggregate = _listed_forest(node, "target"), attrs.get("aggregate_function", "SUM")
-        return transformed(op, op.Add(_scores(op, x, forest, required(node, "n_targets"), aggregate), base), transform)
+        targets = required(node, "n_targets")
+        scores = _scores(op, _leaves(op, x, forest), forest, targets, aggregate)
+        return transformed_targets(op, op.Add(scores, base), targets, transform)
     forest, names = _listed_forest(node, "class"), labels(node, op)
-    leaves, classes, weights = forest.votes
-    count = len(names.ints or ())
-    if count != 2 or len(np.unique(classes)) > 1:
-        scores = op.Add(_scores(op, x, forest, count, "SUM"), base)
-        return [op.Gather(names, op.ArgMax(scores, axis=1, keepdims=0)), transformed(op, scores, transform)]
-    if len(base) > 1:
-        raise Decline("it has one score and two base values, which runtimes read differently")
-    # One score stands for both classes: a probability if no weight is negative, and else a margin.
-    score = op.Add(_scores(op, x, forest._replace(votes=(leaves, classes * 0, weights)), 1, "SUM"), base)
-    middle = 0.5 if weights.min() >= 0 else 0.0
-    both = op.Concat(op.Sub(2 * middle, score), score, axis=1)
-    chosen = op.cast(op.Greater(op.Squeeze(score, [1]), middle), dtypes.INT64)
-    return [op.Gather(names, chosen), both if middle or transform != "LOGISTIC" else op.Sigmoid(both)]
+    count = fixed(names, 0, "number of classes")
+    bases = table(node, "base_values").astype(np.float32)
+    leaves = _leaves(op, x, forest)
+    sums = _scores(op, leaves, forest, count, "SUM")
+    if count == 2:
+        return _two_classes(op, sums, leaves, forest, bases, names, transform)
+    scores = ranked = op.Add(sums, base)
+    if not bases.size and forest.votes[2].min() <= 0:  # A class that no tree voted for cannot win.
+        ranked = op.Where(_is_voted(op, leaves, forest, range(count)), scores, -np.inf)
+    return [op.Gather(names, op.ArgMax(ranked, axis=1, keepdims=0)), transformed(op, scores, transform)]
+
+
+def _two_classes(
+    op: Ops, sums: Value, leaves: Value, forest: _Forest, bases: Array, names: Value, transform: str
+) -> list[Value]:
+    """Return the label and scores of a binary classifier. ONNX leaves them open, so they are ONNX Runtime's.
+
+    One score decides the label: the second class's where a tree voted for that class, and otherwise the first's.
+    If all votes are for one class, the score is a probability when no weight is negative, and else a margin.
+    """
+    _, classes, weights = forest.votes
+    has_one_class = len(np.unique(classes)) == 1
+    is_probability = has_one_class and weights.min() >= 0
+    first, second = part(op, sums, 1, 0, 1), part(op, sums, 1, 1)
+    has_first, has_second = (_is_voted(op, leaves, forest, [index]) for index in (0, 1))
+    always_has_second = has_second.const is not None and bool(has_second.const.all())
+    if len(bases) > 2 or (len(bases) == 1 and not has_one_class and not always_has_second):
+        raise Decline("its base values and votes are in a form for which no runtime defines the scores")
+
+    lone = op.Add(first, bases[:1]) if bases.size else first
+    if len(bases) == 2:
+        second = op.Add(first, bases[1:])
+        pair = op.Concat(op.Where(has_first, op.Neg(second), 0), second, axis=1)
+        without_second = transformed(op, op.Pad(lone, [0, 0, 0, 1]), transform)
+    else:
+        pair = op.Concat(op.Where(has_first, lone, 0), second, axis=1)
+        without_second = _from_one_score(op, lone, is_probability, transform)
+    if always_has_second:
+        deciding, scores = second, transformed(op, pair, transform)
+    elif not classes.any():
+        deciding, scores = lone, without_second
+    else:
+        deciding = op.Where(has_second, second, lone)
+        scores = op.Where(has_second, transformed(op, pair, transform), without_second)
+
+    chosen = op.cast(op.Greater(op.Squeeze(deciding, [1]), 0.5 if is_probability else 0.0), dtypes.INT64)
+    if has_one_class:
+        return [op.Gather(names, chosen), scores]
+    op.note("A binary tree classifier votes for both classes. As in ONNX Runtime, its label is 1 for a positive score.")
+    return [chosen, scores]
+
+
+def _from_one_score(op: Ops, score: Value, is_probability: bool, transform: str) -> Value:
+    """Return the scores of both classes, given the second's. A softmax is not applied to a lone score."""
+    if transform in ("NONE", "SOFTMAX", "SOFTMAX_ZERO"):
+        return op.Concat(op.Sub(1, score) if is_probability else op.Neg(score), score, axis=1)
+    return transformed(op, op.Concat(op.Neg(score), score, axis=1), transform)
+
+
+def _is_voted(op: Ops, leaves: Value, forest: _Forest, wanted: Sequence[int]) -> Value:
+    """Return, for each sample and wanted class, whether a leaf that was reached lists a vote for it, even one of 0."""
+    voters, classes, _ = forest.votes
+    listed = np.zeros((len(forest.mode), len(wanted)), np.int32)
+    for column, index in enumerate(wanted):
+        listed[voters[classes == index], column] = 1
+    is_leaf = forest.yes == np.arange(len(listed))
+    if listed[is_leaf].all():
+        return op.constant(True)
+    return op.Greater(op.ReduceMax(op.Gather(listed, leaves), [1], keepdims=0), 0)
 
 
 def _chosen(node: Node, name: str, default: int, choices: tuple[str, ...]) -> str:
@@ -152,17 +220,16 @@ def _indexed_forest(node: Node) -> _Forest:
     )
 
 
-def _scores(op: Ops, x: Value, forest: _Forest, targets: int, aggregate: str, dtype: int = dtypes.FLOAT) -> Value:
+def _scores(op: Ops, reached: Value, forest: _Forest, targets: int, aggregate: str, dtype: int = dtypes.FLOAT) -> Value:
+    """Return the votes of the leaves that were reached, aggregated over the trees."""
     leaves, columns, weights = forest.votes
     _check_indices(columns, targets, "target")
-    _check_indices(np.concatenate([forest.roots, forest.yes, forest.no]), len(forest.mode), "tree node")
-    _check_indices(forest.mode, len(_MODES), "mode")
     extreme = aggregate in ("MIN", "MAX")
     unvoted = (np.inf if aggregate == "MIN" else -np.inf) if extreme else 0.0
     votes = np.full((len(forest.mode), targets), unvoted)
     {"MIN": np.minimum, "MAX": np.maximum}.get(aggregate, np.add).at(votes, (leaves, columns), weights)
     reduction = "ReduceMean" if aggregate == "AVERAGE" else f"Reduce{aggregate.capitalize()}"
-    cast = op.Gather(op.constant(votes, dtype), _leaves(op, x, forest))
+    cast = op.Gather(op.constant(votes, dtype), reached)
     if aggregate == "SUM":  # In the order of the trees, so that a tied vote is rounded as ONNX Runtime rounds it.
         return op.Gather(op.CumSum(cast, 1), len(forest.roots) - 1, axis=1)
     (scores,) = op.multi(reduction, 1, cast, [1], keepdims=0)
@@ -170,7 +237,12 @@ def _scores(op: Ops, x: Value, forest: _Forest, targets: int, aggregate: str, dt
 
 
 def _leaves(op: Ops, x: Value, forest: _Forest) -> Value:
-    """The leaf of each tree for each sample. A node has a child for a feature below, at, above, and missing."""
+    """Return the leaf that each sample reaches in each tree.
+
+    Every node gets four children: for a feature below, at and above its threshold, and for a missing one.
+    """
+    _check_indices(np.concatenate([forest.roots, forest.yes, forest.no]), len(forest.mode), "tree node")
+    _check_indices(forest.mode, len(_MODES), "mode")
     with np.errstate(over="ignore"):
         thresholds = forest.threshold.astype(dtypes.to_numpy(x.dtype))
     truth = _IS_TRUE[forest.mode]

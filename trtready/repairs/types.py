@@ -66,24 +66,10 @@ def narrow_integers(node: Node, op: Ops) -> Value | list[Value] | None:
         results = op.redo(node, [widen(op, x, dtypes.FLOAT), *node.inputs[1:]])
         selects = node.attrs.get("mode", "linear" if node.op == "GridSample" else "nearest") == "nearest"
         return [narrow(op, results[0], x.dtype, wraps=not selects), *results[1:]]
-    if CARRIERS.get(x.dtype) == dtypes.INT64 and node.op in ("Clip", "Max", "Min", "Sign"):
-        return _by_comparison(node, op)
     if x.dtype == dtypes.UINT64 and (result := _on_uint64(node, op)) is not None:
         return result
     wraps = node.op not in _IN_RANGE
     return retyped(op, node, CARRIERS, lambda value: widen(op, value), lambda value, to: narrow(op, value, to, wraps))
-
-
-def _by_comparison(node: Node, op: Ops) -> Value:
-    """Rewrite an operator in comparisons, since ONNX Runtime's int64 kernel confuses values that differ in bit 31."""
-    x = node[0]
-    if node.op == "Sign":
-        return op.cast(op.Greater(x, 0), x.dtype)
-    for index, other in enumerate(node.inputs[1:]):
-        if other is not None:
-            raises = node.op == "Max" or (node.op == "Clip" and index == 0)
-            x = op.Where(op.Less(x, other) if raises else op.Greater(x, other), other, x)
-    return x
 
 
 def _on_uint64(node: Node, op: Ops) -> Value | list[Value] | None:
@@ -98,6 +84,8 @@ def _on_uint64(node: Node, op: Ops) -> Value | list[Value] | None:
         )
     if node.op in _NEEDS_MAGNITUDE:
         raise Decline("int64 cannot hold the values of a uint64 for this operator")
+    if node.op == "Sign":
+        return op.cast(op.Greater(node[0], 0), dtypes.UINT64)
     if node.op == "Abs":
         return node[0]
     if node.op not in ("Div", "Mod"):

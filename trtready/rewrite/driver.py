@@ -423,7 +423,7 @@ def _hand_on_names(node: Node, old: Value, new: Value) -> None:
 
 def _drop_unread_outputs(node: Node) -> None:
     found = schemas.signature(node.op)
-    if found is None or node.attrs.get("training_mode"):
+    if found is None or node.attrs.get("training_mode") or opsets.may_train_by_its_outputs(node):
         return
     while (last := len(node.outputs) - 1) and last in found.optional_outputs and not node.uses_output(last):
         node.outputs.pop()

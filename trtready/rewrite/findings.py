@@ -1,13 +1,15 @@
 """What the driver did and what it could not do, as data for the report."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from trtready.graph import EXIT, Model, Node, dtypes, schemas
+from trtready.graph.dims import Symbol
 from trtready.report.findings import Blocker, Repair, Sketch
 from trtready.rewrite.driver import Use
 from trtready.rewrite.rule import Rule
 from trtready.target import Target, limits
 from trtready.target.boundary import boundary_refusal
+from trtready.target.sizes import MOST_TOP_K, most_kept
 
 MOST_NAMED = 50
 _MOST_NEIGHBOURS = 4
@@ -52,6 +54,19 @@ def blockers_of(model: Model, target: Target) -> list[Blocker]:
             if (node.origin[0], reason) not in found:
                 found[node.origin[0], reason] = blocker_at(node, reason, hint)
     return list(found.values())
+
+
+def blockers_in_profiles(model: Model, profiles: Sequence[Sequence[Mapping[Symbol, int]]]) -> list[Blocker]:
+    """Return each TopK whose dynamic count may pass TensorRT's limit. A profile is its min, opt and max sizes."""
+    spans = [{symbol: (low[symbol], high[symbol]) for symbol in high} for low, _, high in profiles]
+    reason = f"TensorRT's TopK keeps {MOST_TOP_K} elements at most, and this one may keep more."
+    hint = "Give the range of every dynamic size with --dim, so that it can be repaired, or limit K in the export."
+    return [
+        blocker_at(node, reason, hint)
+        for node in model.graph.walk()
+        if node.op == "TopK" and not (node.fault or node.refusals) and node[0].shape and node.output.shape
+        if any(most_kept(node, ranges) > MOST_TOP_K for ranges in spans)
+    ]
 
 
 def _at_the_boundary(model: Model) -> Iterator[Blocker]:

@@ -51,6 +51,8 @@ class Ops:
 
         The checks then hold the model to that reading. Otherwise the untouched file has the first word.
         """
+        self.has_misplaced_slopes = False
+        """Whether a PRelu was met that cannot run, which shows how the exporter meant the others."""
         self.ranges: dict[Value, tuple[int, int]] = {}
         """Values that rules know to hold only whole numbers between two bounds."""
 

@@ -53,9 +53,16 @@ def is_outdated(node: Node) -> bool:
     return node.version < 9 or (node.op in _REMOVED_OPS and node.version > 10)
 
 
+def may_train_by_its_outputs(node: Node) -> bool:
+    """Whether this is a BatchNormalization from before opset 14, where listing the statistics meant training mode."""
+    return node.op == "BatchNormalization" and 0 < node.version < 14
+
+
 def upgrade(node: Node, version: int, op: "Ops") -> list[Value] | None:
     """Edit the node in place, or return what replaces it. Raise `ShapeError` if it is malformed."""
     attrs = node.attrs
+    if attrs.get("is_test") and not any(map(node.uses_output, range(1, len(node.outputs)))):
+        del node.outputs[1:]
     for name in _GONE:
         attrs.pop(name, None)
     _check_old_form(node, version)
@@ -142,22 +149,25 @@ def _upgrade_earliest(node: Node, version: int, op: "Ops") -> None:
 
 
 def _upgrade_resize(node: Node, op: "Ops") -> None:
-    """Before opset 11, runtimes round a nearest neighbour down when they enlarge, and up when they shrink."""
+    """Before opset 11, runtimes round a nearest neighbour down when they enlarge, and up when they shrink.
+
+    So a node that may do both, along different axes or at different sizes, becomes one Resize for each.
+    """
     scales, attrs = node.optional(1), node.attrs
     if scales is None or scales.dtype == dtypes.STRING or 0 in (scales.shape or ()):
         raise ShapeError("has no scales")
+    may_shrink = node.op == "Resize"
     node.op = "Resize"
     attrs["mode"] = attrs.get("mode", "nearest").removeprefix("bi")
     attrs.setdefault("coordinate_transformation_mode", "asymmetric")
-    if attrs["mode"] == "nearest":
-        numbers = np.ones(1) if scales.const is None else scales.const
-        if numbers.min() < 1 < numbers.max():
-            larger = op.constant(np.maximum(numbers, 1))
-            node.set_input(
-                0, op.Resize(node[0], None, larger, **(attrs | {"nearest_mode": attrs.get("nearest_mode", "floor")}))
-            )
-            scales = op.constant(np.minimum(numbers, 1))
-        attrs.setdefault("nearest_mode", "ceil" if numbers.min() < 1 else "floor")
+    if attrs["mode"] == "nearest" and "nearest_mode" not in attrs:
+        numbers = scales.const
+        shrinks = may_shrink if numbers is None else numbers.min() < 1
+        enlarges = numbers is None or numbers.max() > 1
+        if shrinks and enlarges:
+            node.set_input(0, op.Resize(node[0], None, op.Min(scales, 1), nearest_mode="ceil", **attrs))
+            scales = op.Max(scales, 1)
+        attrs["nearest_mode"] = "ceil" if shrinks and not enlarges else "floor"
     node.set_inputs([node[0], None, scales])
 
 
@@ -172,15 +182,28 @@ def _upgrade_softmax(node: Node, op: "Ops") -> list[Value] | None:
 def _upgrade_batch_norm(node: Node, version: int, op: "Ops") -> list[Value] | None:
     """`spatial=0` has statistics for each position, but MXNet wrote it with ordinary ones."""
     node.attrs.pop("spatial", None)
-    if version < 14 and not any(map(node.uses_output, range(1, len(node.outputs)))):
-        del node.outputs[1:]
-    elif version < 14:
-        node.attrs["training_mode"] = 1
     x, scale, bias, mean, variance = list(node)[:5]
-    if scale.shape is None or scale.rank < 2:
+    is_spatial = scale.shape is None or scale.rank < 2
+    if version < 14 and len(node.outputs) > 1:
+        if not is_spatial:
+            raise ShapeError("is in training mode with statistics for each position, which no runtime computes")
+        return _training_batch_norm(node, op)
+    if is_spatial:
         return None
     spread = op.Sqrt(op.Add(variance, node.attrs.get("epsilon", 1e-5)))
     return [op.Add(op.Mul(op.Sub(x, mean), op.Div(scale, spread)), bias)]
+
+
+def _training_batch_norm(node: Node, op: "Ops") -> list[Value]:
+    """Return the old five outputs. ONNX Runtime saves the batch's mean and inverse deviation in the last two."""
+    results = op.multi("BatchNormalization", 3, *node.inputs, **(node.attrs | {"training_mode": 1}))
+    if any(map(node.uses_output, range(3, len(node.outputs)))):
+        x, axes = node[0], [0, *range(2, node[0].rank)]
+        centred = op.Sub(x, op.ReduceMean(x, axes))
+        variance = op.ReduceMean(op.Mul(centred, centred), axes, keepdims=0)
+        deviation = op.Sqrt(op.Add(variance, node.attrs.get("epsilon", 1e-5)))
+        results += [op.ReduceMean(x, axes, keepdims=0), op.Reciprocal(deviation)]
+    return results
 
 
 def _upgrade_group_norm(node: Node, op: "Ops") -> None:

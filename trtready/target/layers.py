@@ -2,8 +2,8 @@
 
 from trtready.graph import Node, dims, dtypes
 from trtready.target.limit import limit
+from trtready.target.sizes import MOST_TOP_K
 
-MOST_TOP_K = 3840
 LONGEST_STEP = 2**31 - 1
 _REWRITE = "Write the node in other operators, in the export or with --surgery edit.py."
 
@@ -178,6 +178,16 @@ def complex_stft(node: Node) -> bool:
 def batch_first(node: Node) -> bool:
     """TensorRT ignores layout=1, and so swaps batch and time."""
     return bool(node.attrs.get("layout"))
+
+
+@limit("RNN GRU LSTM", hint="Set the last state of such a row to zero after the node.", silent=True)
+def empty_sequence(node: Node) -> bool:
+    """For a row of length 0, TensorRT gives the initial state as the last, and ONNX Runtime gives zeros."""
+    lengths = node.optional(4)
+    if lengths is None or (lengths.const is not None and lengths.const.all()):
+        return False
+    starts_at_zero = all(state.const is not None and not state.const.any() for state in node.inputs[5:7] if state)
+    return len(node.outputs) > 1 and not starts_at_zero
 
 
 @limit("RNN GRU LSTM", hint=_REWRITE, silent=True)

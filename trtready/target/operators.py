@@ -25,6 +25,18 @@ _WITHOUT_IMPORTER = """
     NegativeLogLikelihoodLoss Pack QLinearConv QLinearMatMul SoftmaxCrossEntropyLoss SwiGLU TfIdfVectorizer Unpack
     ai.onnx.preview::FlexAttention
 """
+_PLUGIN = "Load a library that has it with --plugin, or replace it with --surgery edit.py."
+_SHIPPED_PLUGINS = names("""
+    BatchTilePlugin_TRT BatchedNMSDynamic_TRT BatchedNMS_TRT Clip_TRT CoordConvAC CropAndResize CropAndResizeDynamic
+    CustomEmbLayerNormPluginDynamic CustomFCPluginDynamic CustomGeluPluginDynamic CustomQKVToContextPluginDynamic
+    CustomSkipLayerNormPluginDynamic DecodeBbox3DPlugin DetectionLayer_TRT DisentangledAttention_TRT
+    EfficientNMS_ONNX_TRT EfficientNMS_TRT FlattenConcat_TRT GenerateDetection_TRT GridAnchorRect_TRT GridAnchor_TRT
+    GroupNormalizationPlugin InstanceNormalization_TRT LReLU_TRT ModulatedDeformConv2d MultilevelCropAndResize_TRT
+    MultilevelProposeROI_TRT MultiscaleDeformableAttnPlugin_TRT NMSDynamic_TRT NMS_TRT Normalize_TRT
+    PillarScatterPlugin PriorBox_TRT Proposal ProposalDynamic ProposalLayer_TRT PyramidROIAlign_TRT ROIAlign_TRT
+    RPROI_TRT Region_TRT Reorg_TRT ResizeNearest_TRT SpecialSlice_TRT VoxelGeneratorPlugin
+""")
+"""The plugins in TensorRT 10's own library. Later releases drop some, and then the parser names the node."""
 
 
 @limit(_WITHOUT_IMPORTER, hint=_OUTSIDE)
@@ -51,10 +63,20 @@ def missing_plugin(node: Node) -> bool:
     return True
 
 
-@limit(ANY, only="rtx", hint="Load a library that has it with --plugin, or replace it with --surgery edit.py.")
+@limit(ANY, only="rtx", hint=_PLUGIN)
 def unknown_operator(node: Node) -> bool:
     """TensorRT for RTX has neither this operator nor a plugin for it."""
     return _is_foreign(node.op)
+
+
+@limit(ANY, only="tensorrt", hint=_PLUGIN)
+def unknown_plugin(node: Node) -> bool:
+    """TensorRT has neither this operator nor a plugin for it."""
+    return _is_foreign(node.op) and schemas.split(node.op)[1] not in _SHIPPED_PLUGINS
+
+
+NEED_A_PLUGIN = frozenset({unknown_operator.name, unknown_plugin.name})
+"""The limits that `--plugin` lifts."""
 
 
 @cache

@@ -38,9 +38,12 @@ def group_norm(op: Ops, x: Value, groups: int, scale: Value | None, bias: Value 
     return op.GroupNormalization(x, scale, bias, num_groups=groups, epsilon=epsilon)
 
 
-def adaptive_average(op: Ops, x: Value, counts: Value) -> Value:
-    """Average the last axes down to these sizes, over PyTorch's overlapping bins."""
-    axes, result = fixed(counts, 0, "number of output sizes"), single(op, x)
+def adaptive_average(op: Ops, x: Value, counts: Value, axes: int) -> Value:
+    """Average the last `axes` axes down to these sizes, over PyTorch's overlapping bins. One size serves for all."""
+    counts = op.pack(counts)
+    if fixed(counts, 0, "number of output sizes") not in (1, axes) or x.rank < axes or x.dtype not in dtypes.FLOATS:
+        raise Decline(f"it is not a pooling of floats over {axes} axes")
+    counts, result = op.Expand(counts, [axes]), single(op, x)
     for place, axis in enumerate(range(x.rank - axes, x.rank)):
         length, count = size(op, x, axis), op.cast(op.Gather(counts, place), dtypes.INT64)
         edges, positions = op.Mul(op.arange(count), length), trailing(op, op.arange(length), 1)

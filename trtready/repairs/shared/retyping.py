@@ -8,14 +8,16 @@ from trtready.graph.operators import COMPUTE_TYPE_ATTRIBUTES, RESULT_TYPE_ATTRIB
 from trtready.graph.tensor import Tensor
 from trtready.rewrite.ops import Ops
 from trtready.shapes.bodies import slot_of
+from trtready.target.operators import NEED_A_PLUGIN, no_importer
 
 # A Cast's `to` stays, since the rules for types treat casts themselves.
 _TYPE_ATTRIBUTES = (RESULT_TYPE_ATTRIBUTES | COMPUTE_TYPE_ATTRIBUTES) - {"to"}
+_AWAITED = NEED_A_PLUGIN | {no_importer.name}
 
 
 def may_retype(node: Node) -> bool:
     """Whether a node's types may be changed. One that is unknown, or awaits its own repair, may depend on them."""
-    return schemas.signature(node.op) is not None and not {"no_importer", "unknown_operator"} & set(node.refusals or ())
+    return schemas.signature(node.op) is not None and not _AWAITED & set(node.refusals or ())
 
 
 def retyped(

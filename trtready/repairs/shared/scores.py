@@ -56,3 +56,8 @@ def transformed(op: Ops, scores: Value, transform: str) -> Value:
         case "SOFTMAX_ZERO":
             return op.Softmax(op.Where(op.Greater(op.Abs(scores), _ZERO_SCORE), scores, -np.inf), axis=1)
     raise Decline(f"its transform {transform} has no standard equal")
+
+
+def transformed_targets(op: Ops, scores: Value, targets: int, transform: str) -> Value:
+    """Return a regressor's results. ONNX Runtime applies no logistic or softmax to a single target."""
+    return scores if targets == 1 and transform != "PROBIT" else transformed(op, scores, transform)
