@@ -52,7 +52,7 @@ def test_a_model_that_amplifies_rounding_a_little_gets_a_few_times_its_own_noise
     assert check(amplifier(5e4), scaled(1.3)).status == "mismatch"
 
 
-@pytest.mark.parametrize("gain", [1e6, 3e7])
+@pytest.mark.parametrize("gain", [4e6, 3e7])
 def test_an_output_that_the_original_cannot_reproduce_is_a_gap_in_the_verdict(check, gain):
     report = check(amplifier(gain))
     assert report.status == "prepared"

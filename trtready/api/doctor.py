@@ -8,9 +8,10 @@ from typing import Any
 
 from trtready.backends import machine, smoke
 from trtready.backends.child import Child, ChildError
-from trtready.backends.machine import INSTALL, TITLES, NvidiaDriver, Target
+from trtready.backends.machine import INSTALL, NvidiaDriver, Product
 from trtready.errors import TrtreadyError
 from trtready.options import Options
+from trtready.report import TITLES
 from trtready.report.health import Finding, Health
 from trtready.version import __version__
 
@@ -37,7 +38,7 @@ def doctor() -> Health:
         if "Name" in package.metadata
     }
     driver, target = machine.ask_driver(), machine.choose_target("auto")
-    builders = {name: _tensorrt(name, name == target, driver) for name in TITLES}
+    builders = {name: _tensorrt(name, name == target, driver) for name in machine.MODULES}
     cuda = _provider("CUDA", driver)
     findings = [
         Finding("trtready", "works", f"{__version__}, Python {platform.python_version()}, {platform.platform()}"),
@@ -102,7 +103,7 @@ def _hardware(driver: NvidiaDriver) -> Iterator[Finding]:
         yield Finding(f"GPU {gpu.index}", "works", f"{gpu}, {gpu.memory_mib} MiB")
 
 
-def _tensorrt(target: Target, chosen: bool, driver: NvidiaDriver) -> Finding:
+def _tensorrt(target: Product, chosen: bool, driver: NvidiaDriver) -> Finding:
     """Whether one TensorRT builds here. Only the one that `--target auto` picks, `chosen`, has to."""
     title = TITLES[target]
     rival = "" if chosen else "; the other TensorRT is the default here"

@@ -1,13 +1,13 @@
 """Refuse the options that no model could make right, before any work is done."""
 
-from trtready.backends.machine import Target, check_options
+from trtready.backends.machine import Product, check_options
 from trtready.errors import InputError
 from trtready.options import Options
 from trtready.output.triton import check_triton
 from trtready.profiles.request import check_syntax
 
 
-def preflight(options: Options, target: Target | None) -> None:
+def preflight(options: Options, target: Product | None) -> None:
     """Raise InputError for a wrong value or a contradiction. `target` is None if another machine will build."""
     if target:
         check_options(target, options)

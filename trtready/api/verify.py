@@ -22,7 +22,7 @@ from trtready.pipeline.source import user_feeds, watch_sources
 from trtready.pipeline.stages import Stages
 from trtready.pipeline.workers import Workers
 from trtready.progress import Listener, silent
-from trtready.report import Report
+from trtready.report import TITLES, Report
 from trtready.report.codec import read_report
 
 _REBUILD = "run `trtready prepare` again"
@@ -62,8 +62,9 @@ def _verify(folder: Path, options: Options, listener: Listener) -> Report:
         context = Context(source, options, user_feeds(source, options), workers, Path(staging).resolve(), listener)
         prepared = analyse(source, target, stored.profiles, context.examples)
         assign_names(prepared.model)
+        setup = dataclasses.replace(check_setup(context, prepared), precision=stored.precision)
         engines = engines_of(context, folder / ENGINE, stored.profiles)
-        outcome = stages.run("engine_check", check_engine, check_setup(context, prepared), engines)
+        outcome = stages.run("engine_check", check_engine, setup, engines)
     if outcome.result == "skipped":
         stages.record("engine_check", dataclasses.replace(outcome, result="fault"))
     about = Run(
@@ -96,11 +97,11 @@ def _whole_result(folder: Path) -> Report:
     return report
 
 
-def _check_version(report: Report, target: machine.Target, options: Options) -> None:
+def _check_version(report: Report, target: machine.Product, options: Options) -> None:
     assert report.engine
     built, installed = (v.split(".")[:3] for v in (report.engine.version, machine.installed_version(target)))
     if installed != [""] and built != installed and not options.version_compatible:
         raise MachineError(
-            f"the engine was built with {machine.TITLES[target]} {report.engine.version}, and "
+            f"the engine was built with {TITLES[target]} {report.engine.version}, and "
             f"{'.'.join(installed)} is installed: install that release, or {_REBUILD} here"
         )

@@ -10,17 +10,18 @@ from typing import Literal
 from trtready.backends.child import Child, ChildError
 from trtready.errors import InputError, MachineError, OutOfMemory
 from trtready.options import Options
+from trtready.report import TITLES
 
-Target = Literal["tensorrt", "rtx"]
+Product = Literal["tensorrt", "rtx"]
+"""Classic TensorRT, or TensorRT for RTX."""
 
-MODULES: dict[Target, str] = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
-TITLES: dict[Target, str] = {"tensorrt": "TensorRT", "rtx": "TensorRT for RTX"}
-INSTALL: dict[Target, str] = {"tensorrt": "pip install 'trtready[tensorrt]'", "rtx": "pip install tensorrt-rtx"}
+MODULES: dict[Product, str] = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+INSTALL: dict[Product, str] = {"tensorrt": "pip install 'trtready[tensorrt]'", "rtx": "pip install tensorrt-rtx"}
 RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
 OLDEST_CAPABILITY = 75
 CUDA_MAJOR = 13
 
-_DISTRIBUTIONS: dict[Target, tuple[str, ...]] = {
+_DISTRIBUTIONS: dict[Product, tuple[str, ...]] = {
     "tensorrt": ("tensorrt", "tensorrt-cu13", "tensorrt-cu12"),
     "rtx": ("tensorrt-rtx", "tensorrt-rtx-cu13", "tensorrt-rtx-cu12"),
 }
@@ -58,7 +59,7 @@ class NvidiaDriver:
 class Machine:
     """The TensorRT that builds here, and the GPU that runs its engines."""
 
-    target: Target
+    target: Product
     gpu: Gpu | None
     why_not: str = ""
     """Why the GPU stages are skipped, if there is no `gpu`."""
@@ -73,13 +74,13 @@ def dotted(capability: int) -> str:
     return f"{capability // 10}.{capability % 10}"
 
 
-def is_installed(target: Target) -> bool:
+def is_installed(target: Product) -> bool:
     """Whether its module can be found. A plain folder of that name, such as a project's own, does not count."""
     spec = importlib.util.find_spec(MODULES[target])
     return spec is not None and spec.origin is not None
 
 
-def installed_version(target: Target) -> str:
+def installed_version(target: Product) -> str:
     """The version of its package, or an empty string if no package records one."""
     for name in _DISTRIBUTIONS[target]:
         try:
@@ -89,7 +90,7 @@ def installed_version(target: Target) -> str:
     return ""
 
 
-def choose_target(asked: str) -> Target:
+def choose_target(asked: str) -> Product:
     """Resolve `--target` from the installed packages alone: no import, and no question to the GPU."""
     if asked == "auto":
         return "tensorrt" if is_installed("tensorrt") else "rtx"
@@ -120,7 +121,7 @@ def ask_driver() -> NvidiaDriver:
             return NvidiaDriver(fault=str(error))
 
 
-def probe(target: Target, options: Options) -> Machine:
+def probe(target: Product, options: Options) -> Machine:
     """Raise MachineError, with the way out, unless this machine can build what the options ask for."""
     check_options(target, options)
     if not is_installed(target):
@@ -130,7 +131,7 @@ def probe(target: Target, options: Options) -> Machine:
     return choose_gpu(target, options, ask_driver())
 
 
-def check_options(target: Target, options: Options) -> None:
+def check_options(target: Product, options: Options) -> None:
     """Refuse build options that the target does not have."""
     if target == "tensorrt" and options.compute_capability:
         raise InputError(
@@ -153,7 +154,7 @@ def check_options(target: Target, options: Options) -> None:
             raise InputError(f"--plugin {library}: no such file")
 
 
-def choose_gpu(target: Target, options: Options, driver: NvidiaDriver) -> Machine:
+def choose_gpu(target: Product, options: Options, driver: NvidiaDriver) -> Machine:
     """Decide from the driver's answer whether to build, and whether the engine can run here."""
     build_only = "To build without running the engine, set CUDA_VISIBLE_DEVICES=-1"
     if driver.fault:
@@ -192,7 +193,7 @@ def choose_gpu(target: Target, options: Options, driver: NvidiaDriver) -> Machin
     return Machine(target, gpu)
 
 
-def _without_gpu(target: Target, options: Options, reason: str) -> Machine:
+def _without_gpu(target: Product, options: Options, reason: str) -> Machine:
     if options.require_gpu:
         raise MachineError(f"--require-gpu was given, but {reason}: run `trtready doctor`")
     return Machine(target, None, reason)

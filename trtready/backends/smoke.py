@@ -3,7 +3,7 @@
 import importlib
 
 from trtready.backends.child import LibraryError
-from trtready.backends.machine import Gpu, Target
+from trtready.backends.machine import Gpu, Product
 from trtready.backends.tensorrt.compat import Library
 from trtready.options import Options
 
@@ -20,11 +20,11 @@ def import_module(name: str) -> str:
     return str(importlib.import_module(name).__version__)
 
 
-def load_tensorrt(target: Target) -> str:
+def load_tensorrt(target: Product) -> str:
     return Library(target, ()).version
 
 
-def build_engine(target: Target, gpu: Gpu | None) -> None:
+def build_engine(target: Product, gpu: Gpu | None) -> None:
     """Build a one-node engine, and load it if there is a GPU."""
     library = Library(target, ())
     network = library.new_network()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trtready.backends.child import LibraryError
-from trtready.backends.machine import Target
+from trtready.backends.machine import Product
 from trtready.backends.onnxruntime import nodes_on_cpu, open_session
 from trtready.backends.tensorrt.compat import RENAMED
 from trtready.backends.tensorrt.engine import Feed, LoadedEngine
@@ -203,7 +203,7 @@ def _allocator(trt: Any, allocate: Callable[[int], int]) -> Any:
     return Allocator()
 
 
-def time_engine(target: Target, path: Path, options: Options, feed: Feed, method: Method) -> Samples:
+def time_engine(target: Product, path: Path, options: Options, feed: Feed, method: Method) -> Samples:
     """Time an engine, as a CUDA graph where it can be captured."""
     harness = _Harness()
     loaded = LoadedEngine(target, path, options)

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from trtready.backends import timing
 from trtready.backends.child import Child, ChildError
-from trtready.backends.machine import TITLES, Machine, on_device
+from trtready.backends.machine import Machine, on_device
 from trtready.backends.onnxruntime import RunError, Runtime
 from trtready.backends.tensorrt.engine import Feed
 from trtready.benchmark.statistics import point, summarise
 from trtready.errors import MachineError, OutOfMemory
 from trtready.options import Options
+from trtready.report import TITLES
 from trtready.report.timing import Benchmark, Timing
 from trtready.serialised import SerialisedModel
 

@@ -71,14 +71,16 @@ def _feeds(setup: CheckSetup, evidence: Evidence) -> Iterator[Trial]:
     Half precision that was chosen for real inputs need not hold for noise, so those inputs are brought to each size.
     """
     ends, seen = setup.sampler.ends(), []
-    if setup.precision and setup.precision.inputs == "real":
+    is_for_real_inputs = setup.precision is not None and setup.precision.inputs == "real"
+    if is_for_real_inputs and real_feeds(setup):
         yield from map(Trial, [*real_feeds(setup), *stretched_feeds(setup, ends)])
         return
     for trial in feeds_to_try(setup, ends, evidence):
         seen.append(trial.feed.shapes)
         yield trial
     yield from (Trial(setup.sampler.feed(*end)) for end in ends if setup.sampler.plan.sizing.shapes(end[1]) not in seen)
-    yield from battery_to_try(setup, evidence, usual_only=setup.precision is not None)
+    if not is_for_real_inputs:
+        yield from battery_to_try(setup, evidence, usual_only=setup.precision is not None)
 
 
 def _references(setup: CheckSetup) -> Iterator[Runnable]:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtready.backends.machine import Gpu, Target, rtx_capabilities
+from trtready.backends.machine import Gpu, Product, rtx_capabilities
 from trtready.checks.inputs import Arrays, Feed
 from trtready.graph.dtypes import Array
 from trtready.options import SPECS, Options, path
@@ -31,7 +31,7 @@ _FINAL_SKIPS = (None, "not_asked", "not_needed", "no_gpu")
 class Ingredients:
     """All that a result depends on."""
 
-    target: Target
+    target: Product
     options: Options
     sources: Sequence[str]
     """The digests of the model and its weights."""

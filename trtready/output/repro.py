@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trtready.backends.machine import Target
+from trtready.backends.machine import Product
 from trtready.backends.tensorrt.trtexec import trtexec_line
 from trtready.checks.inputs import to_polygraphy
 from trtready.graph.dtypes import Array
@@ -17,7 +17,7 @@ from trtready.outcome import Repro
 FOLDER = "repro"
 
 
-def write_repro(repro: Repro, staging: Path, target: Target, options: Options) -> list[str]:
+def write_repro(repro: Repro, staging: Path, target: Product, options: Options) -> list[str]:
     """Return the names of the files, from the staging folder."""
     folder = staging / FOLDER
     folder.mkdir()
@@ -31,7 +31,7 @@ def write_repro(repro: Repro, staging: Path, target: Target, options: Options) -
     return sorted(f"{FOLDER}/{path.name}" for path in folder.iterdir())
 
 
-def _command(repro: Repro, target: Target, options: Options) -> str:
+def _command(repro: Repro, target: Product, options: Options) -> str:
     if repro.shown_by == "trtexec":
         return trtexec_line(target, options, list(repro.profiles), repro.model.output_names)
     if repro.shown_by == "trtready":

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from trtready.backends.machine import Machine, Target, probe
+from trtready.backends.machine import Machine, Product, probe
 from trtready.options import Options
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ RUN_SECONDS = 600
 
 
 class Workers:
-    def __init__(self, target: Target, options: Options) -> None:
+    def __init__(self, target: Product, options: Options) -> None:
         self.target, self._options = target, options
         self._children = ExitStack()
         self.threads = ThreadPoolExecutor(3)

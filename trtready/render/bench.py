@@ -21,7 +21,7 @@ def headline(benchmark: Benchmark) -> str:
     against = f", {point.speedup:.2f} times the CUDA provider's speed" if point.speedup else ""
     figures = f"median {milliseconds(subject.median)} ms, p99 {milliseconds(subject.p99)} ms"
     line = f"{figures}, {subject.throughput:,.0f} runs/s on {benchmark.device}{against}"
-    return ". ".join([line, *subject.warnings])
+    return ". ".join(text.removesuffix(".") for text in (line, *subject.warnings))
 
 
 def summary(result: BenchResult) -> str:

@@ -10,6 +10,8 @@ from trtready.report.timing import Benchmark
 from trtready.version import __version__
 
 SCHEMA_VERSION = 1
+TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT for RTX"}
+"""What each target is called in a sentence."""
 Status = Literal["ready", "prepared", "blocked", "mismatch"]
 
 

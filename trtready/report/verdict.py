@@ -1,8 +1,6 @@
 """The report's one line. It never lets a check that did not run, or left a gap, pass for a whole one."""
 
-from trtready.report import Report
-
-TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT for RTX"}
+from trtready.report import TITLES, Report
 
 
 def verdict(report: Report) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from trtready.backends.child import native_call, tell
 from trtready.backends.child_errors import raise_if_machine_fault
-from trtready.backends.machine import Gpu, Target
+from trtready.backends.machine import Gpu, Product
 from trtready.backends.tensorrt.compat import RENAMED, Library, type_name
 from trtready.backends.tensorrt.faults import Fault, clean, named_in, nodes_of
 from trtready.backends.tensorrt.readback.network import Network
@@ -55,7 +55,7 @@ class _State:
     parser: Any = None  # It owns the weights, so it must live as long as the network.
 
 
-def start(target: Target, options: Options) -> str:
+def start(target: Product, options: Options) -> str:
     _State.library, _State.options = Library(target, options.plugin), options
     return _State.library.version
 

@@ -9,9 +9,8 @@ from trtready.backends.child import Child, ChildDied, ChildError, ChildTimeout, 
 from trtready.backends.machine import (
     MODULES,
     RTX_CAPABILITIES,
-    TITLES,
     Gpu,
-    Target,
+    Product,
     dotted,
     on_device,
     rtx_capabilities,
@@ -22,7 +21,7 @@ from trtready.backends.tensorrt.faults import Fault, clean
 from trtready.backends.tensorrt.readback.network import Network, Unreadable
 from trtready.errors import MachineError
 from trtready.options import Options
-from trtready.report import Engine
+from trtready.report import TITLES, Engine
 from trtready.report.findings import Profile
 
 __all__ = ["Built", "EngineBuilder", "Fault", "Parsed", "Port", "Progress", "Unreadable"]
@@ -46,7 +45,7 @@ class EngineBuilder:
     A model's faults come back as data, crashes and time-outs included. The machine's and our own are raised.
     """
 
-    def __init__(self, target: Target, options: Options, gpu: Gpu | None = None) -> None:
+    def __init__(self, target: Product, options: Options, gpu: Gpu | None = None) -> None:
         """`gpu` is the card that `machine.probe` found. It may be set later, before `build`."""
         self.target = target
         self.gpu = gpu

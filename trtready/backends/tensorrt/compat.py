@@ -13,9 +13,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtready.backends.machine import INSTALL, MODULES, TITLES, Gpu, Target, rtx_capabilities
+from trtready.backends.machine import INSTALL, MODULES, Gpu, Product, rtx_capabilities
 from trtready.errors import InputError, MachineError
 from trtready.options import Options, StrPath
+from trtready.report import TITLES
 
 _TYPE_NAMES = {
     "FLOAT": "float32",
@@ -35,7 +36,7 @@ def type_name(dtype: Any) -> str:
     return _TYPE_NAMES.get(dtype.name, str(dtype.name).lower())
 
 
-def polygraphy_environment(target: Target) -> dict[str, str]:
+def polygraphy_environment(target: Product) -> dict[str, str]:
     """The variable that makes Polygraphy import this TensorRT."""
     return {"POLYGRAPHY_USE_TENSORRT_RTX": "1" if target == "rtx" else "0"}
 
@@ -43,7 +44,7 @@ def polygraphy_environment(target: Target) -> dict[str, str]:
 class Library:
     """One TensorRT, with its plugins loaded. TensorRT gives the reason for a failure only to its logger."""
 
-    def __init__(self, target: Target, plugins: Sequence[StrPath]) -> None:
+    def __init__(self, target: Product, plugins: Sequence[StrPath]) -> None:
         try:
             trt = importlib.import_module(MODULES[target])
         except (ImportError, OSError, RuntimeError) as error:

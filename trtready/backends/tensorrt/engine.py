@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from trtready.backends.child import Child, ChildError, LibraryError, Service
 from trtready.backends.child_errors import raise_if_machine_fault
-from trtready.backends.machine import TITLES, Target, on_device, out_of_gpu_memory
+from trtready.backends.machine import Product, on_device, out_of_gpu_memory
 from trtready.backends.tensorrt.compat import RENAMED, Library, polygraphy_environment, type_name
 from trtready.backends.tensorrt.faults import clean
 from trtready.errors import InputError, MachineError, OutOfMemory
 from trtready.options import Options
+from trtready.report import TITLES
 from trtready.report.findings import Profile, ShapeRange
 
 Feed = dict[str, NDArray[Any]]
@@ -77,7 +78,7 @@ class EngineRunner:
 
     interface: Interface
 
-    def __init__(self, target: Target, path: Path, options: Options) -> None:
+    def __init__(self, target: Product, path: Path, options: Options) -> None:
         path = path.absolute()
 
         def load(child: Child) -> None:
@@ -111,7 +112,7 @@ class EngineRunner:
         self.close()
 
 
-def _does_not_load(target: Target, reason: str) -> EngineDoesNotLoad:
+def _does_not_load(target: Product, reason: str) -> EngineDoesNotLoad:
     return EngineDoesNotLoad(
         f"the engine does not load in {TITLES[target]} on this GPU ({reason}): "
         "build it here with `trtready prepare`, or run `trtready doctor`"
@@ -121,7 +122,7 @@ def _does_not_load(target: Target, reason: str) -> EngineDoesNotLoad:
 class LoadedEngine:
     """A deserialised engine, in the child."""
 
-    def __init__(self, target: Target, path: Path, options: Options) -> None:
+    def __init__(self, target: Product, path: Path, options: Options) -> None:
         self.library = Library(target, options.plugin)
         try:
             plan = path.read_bytes()
@@ -193,7 +194,7 @@ class _State:
     runner: Any = None
 
 
-def _open(target: Target, path: Path, options: Options) -> Interface:
+def _open(target: Product, path: Path, options: Options) -> Interface:
     _State.loaded = LoadedEngine(target, path, options)
     return _State.loaded.interface
 

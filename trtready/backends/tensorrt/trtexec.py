@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Collection
 
-from trtready.backends.machine import Target
+from trtready.backends.machine import Product
 from trtready.backends.tensorrt.compat import RENAMED
 from trtready.options import Options
 from trtready.report.findings import Profile
@@ -11,7 +11,7 @@ from trtready.report.findings import Profile
 _COMPATIBILITY = {"ampere+": "ampere+", "same-compute-capability": "sameComputeCapability"}
 
 
-def trtexec_line(target: Target, options: Options, profiles: list[Profile], outputs: Collection[str] = ()) -> str:
+def trtexec_line(target: Product, options: Options, profiles: list[Profile], outputs: Collection[str] = ()) -> str:
     """The command, quoted for a POSIX shell. `outputs` names the model's, since the parser renames an input among them.
 
     TensorRT for RTX calls its tool `tensorrt_rtx`.
