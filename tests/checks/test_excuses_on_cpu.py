@@ -91,6 +91,12 @@ def test_narrowing_is_not_excused_as_noise(prepare, tmp_path):
         assert prepare(model(text, rate=0.37), inputs=tmp_path / "times.npy", build=False).status == "mismatch"
 
 
+def test_a_model_that_needs_float64_because_it_amplifies_rounding_is_not_excused(prepare):
+    text = "(float[16,16] x) => (float[16,16] y) { d = Cast<to=11>(x) h = MatMul(d, w) b = Mul(h, gain) s = Sin(b) y = Cast<to=1>(s) }"
+    for gain in (5e4, 3e7):
+        assert prepare(model(text, w=normal(16, 16, dtype=np.float64) / 4, gain=gain), build=False).status == "mismatch"
+
+
 def test_narrowing_is_not_excused_as_a_near_tie(prepare, tmp_path):
     text = "(double[64] t) => (double[64] y) { a = Mul(t, rate) f = Floor(a) y = Mod<fmod=1>(f, week) }"
     np.save(tmp_path / "times.npy", 1e9 + np.arange(64) * 1.37)
