@@ -80,6 +80,11 @@ def test_nearest_resize_at_every_size(coordinates, rounding):
     assert_agrees(by_size, [{"x": x} for x in rows])
 
 
+def test_tensorflows_nearest_resize_to_given_sizes_builds():
+    call = 'Resize<coordinate_transformation_mode="tf_half_pixel_for_nn">(x, , , s)'
+    check("unusual_resize", model(f"(float[1,1,1,m] x) => (float[1,1,1,24] y) {{ y = {call} }}", s=[1, 1, 1, 24]))
+
+
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 @pytest.mark.parametrize("form", ['"half_pixel_symmetric"', '"tf_crop_and_resize"', '"half_pixel", antialias=1'])
 def test_interpolation_along_an_axis_that_keeps_its_size(mode, form):

@@ -84,7 +84,8 @@ def unusual_resize(node: Node) -> bool:
         return True
     if mode == "nearest":
         rounds = attrs.get("nearest_mode", "round_prefer_floor") == "round_prefer_floor"
-        plain = coordinates in _PLAIN_COORDINATES or (coordinates == "tf_half_pixel_for_nn" and rounds)
+        by_scales = node.optional(3) is None
+        plain = coordinates in _PLAIN_COORDINATES or (coordinates == "tf_half_pixel_for_nn" and rounds and by_scales)
         return not plain or x.dtype in (dtypes.INT32, dtypes.INT64, dtypes.BOOL)
     scales = node[2].const if node.optional(2) else None
     axes = [axis % x.rank for axis in attrs.get("axes", range(x.rank))]
