@@ -81,7 +81,7 @@ def _triangle(upper: int) -> Callable[[Ops, _Call], Value]:
 
 
 def _roll(op: Ops, call: _Call) -> Value:
-    """Without `dims`, the tensor is rolled as if it were flat."""
+    """Return torch.roll. Without `dims`, the tensor is rolled as if it were flat."""
     given, shifts = call.tensor("dims"), op.pack(call["shifts"])
     axes = [] if given is None else known(op, given, "axes").reshape(-1).tolist()
     if shifts.sizes != (max(len(axes), 1),):
@@ -94,7 +94,7 @@ def _roll(op: Ops, call: _Call) -> Value:
 
 
 def _atan2(op: Ops, call: _Call) -> Value:
-    """Integers give float32. The signs of zeros, and two infinities, count as in C."""
+    """Return torch.atan2. Integers give float32. The signs of zeros, and two infinities, count as in C."""
     floats = {value.dtype for value in (call.x, call["other"])} & dtypes.FLOATS or {dtypes.FLOAT}
     if len(floats) > 1:
         raise Decline("its operands are floats of different types")
@@ -112,7 +112,7 @@ def _adaptive(axes: int) -> _Entry:
 
 
 def _running(name: str) -> _Entry:
-    """The operand is cast to `dtype` first. By default, integers and booleans become int64."""
+    """Return the entry for cumsum or cumprod, which compute in `dtype`: by default int64 for any integer."""
 
     def build(op: Ops, call: _Call) -> Value:
         dtype = call.x.dtype if call.x.dtype in dtypes.FLOATS else dtypes.INT64
@@ -126,7 +126,7 @@ def _running(name: str) -> _Entry:
 
 
 def _index_select(op: Ops, call: _Call) -> Value:
-    """A scalar index keeps the axis, unlike Gather's."""
+    """Return torch.index_select. A scalar index keeps the axis, unlike Gather's."""
     return op.Gather(call.x, op.Reshape(call["index"], [-1]), axis=call.number("dim"))
 
 

@@ -35,7 +35,7 @@ def bitwise_logic(node: Node, op: Ops) -> Value:
 
 
 def _masked(op: Ops, x: Value, mask: int) -> Value:
-    """Each run of ones in the mask is the difference of two remainders."""
+    """Return the bitwise And with a constant mask. Each run of ones in it is the difference of two remainders."""
     width = dtypes.bits(x.dtype)
 
     def below(bit: int) -> Value:
@@ -101,7 +101,7 @@ def bit_cast(node: Node, op: Ops) -> Value:
 
 
 def _layout(dtype: int) -> tuple[int, int, np.ndarray]:
-    """The sign bit, the unit of the exponent, and the power of two that each finite exponent stands for."""
+    """Return the sign bit, the unit of the exponent, and the power of two that each finite exponent stands for."""
     sign, unit = 1 << dtypes.bits(dtype) - 1, 1 << _FRACTION_BITS[dtype]
     count = sign // unit
     return sign, unit, (2.0 ** (np.maximum(np.arange(count - 1), 1) - (count // 2 - 1))).astype(np.float32)

@@ -57,7 +57,7 @@ def integers_in_float64(node: Node, op: Ops) -> Value | list[Value] | None:
 
 
 def _about_the_least(op: Ops, x: Value, mean: Node) -> Value:
-    """A mean is no integer, but the mean distance from the least element is small."""
+    """Return `x` less the mean, with both measured from the least element, so that float32 can hold them."""
     least = op.ReduceMin(*mean.inputs, **(mean.attrs | {"keepdims": 1}))
     rest = op.ReduceMean(op.Sub(mean[0], least), mean.optional(1), **mean.attrs)
     return op.Sub(op.Sub(x, op.ReduceMin(*mean.inputs, **mean.attrs)), rest)

@@ -46,7 +46,7 @@ def fourier_transform(node: Node, op: Ops) -> Value:
 
 
 def _transform(op: Ops, signal: Complex, length: Value, bins: Value, sign: int) -> tuple[Value, Value]:
-    """The first bins along the last axis. A signal that is too short is taken to go on with zeros."""
+    """Return the first bins of the DFT along the last axis. A signal that is too short is padded with zeros."""
     real, imaginary = signal
     points = length.ints[0] if length.ints else 0
     rows = max(factor for factor in range(1, math.isqrt(points) + 1) if points % factor == 0) if points else 1
@@ -87,7 +87,7 @@ def _in_two_steps(op: Ops, signal: Complex, rows: int, columns: int, bins: Value
 
 
 def _roots(op: Ops, rows: Value, columns: Value, length: Value, sign: int, dtype: int) -> tuple[Value, Value]:
-    """The cosine and sine of `row * column` steps around a circle of `length` steps."""
+    """Return the DFT matrix, as the cosine and sine of `2 pi * row * column / length`."""
     if rows.ints and columns.ints and length.ints:
         turns = np.outer(np.arange(rows.ints[0]), np.arange(columns.ints[0])) % length.ints[0] / length.ints[0]
         roots = np.exp(2j * np.pi * sign * turns).round(15)

@@ -67,7 +67,7 @@ def _may_be_wide(op: Ops, x: Value, steps: int, seen: dict[Value, bool]) -> bool
 
 
 def _is_size_or_position(x: Value) -> bool:
-    """A number that is cast from float32 counts as one, since that type holds whole numbers only up to 2^24."""
+    """Whether `x` is a size or an index. So is a cast from float32, whose whole numbers are exact only to 2^24."""
     cast = x.made_by("Cast")
     if not x.from_data or x.made_by(*_POSITIONS) or (cast and cast[0].dtype in dtypes.FLOATS - {dtypes.DOUBLE}):
         return True

@@ -45,7 +45,7 @@ def plugin_with_standard_equal(node: Node, op: Ops) -> Value:
 
 
 def _bicubic(op: Ops, x: Value, factors: tuple[float, ...], align_corners: bool) -> Value:
-    """The factors only set the new sizes. The plugin then samples by the ratio of the sizes."""
+    """Return a cubic Resize. The plugin's factors only set the new sizes, and it samples by their ratio."""
     if len(factors) != 2:
         raise ShapeError(f"has {len(factors)} scale factors, and takes 2")
     lengths = op.Mul(op.cast(op.Shape(x, start=2), dtypes.FLOAT), factors)

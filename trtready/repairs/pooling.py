@@ -40,7 +40,7 @@ def unusual_pooling(node: Node, op: Ops) -> Value | list[Value]:
 
 
 def _max_pool(node: Node, op: Ops, positions: dict[int, Value]) -> list[Value]:
-    """Going from the last axis to the first finds the first maximum in the order of storage."""
+    """Return the maxima and their indices. The last axis goes first, so the earliest of equal maxima wins."""
     x = best = node[0]
     places = op.Reshape(op.arange(op.Size(x)), op.Shape(x), allowzero=1)
     if node.attrs.get("storage_order"):

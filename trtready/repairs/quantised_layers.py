@@ -95,7 +95,7 @@ def _unpacked(packed: Array, bits: int) -> Array:
 
 
 def _offsets(op: Ops, zeros: Value, scales: Array, bits: int) -> Array:
-    """How far each block's zero point lies from the middle, in real units."""
+    """Return how far each block's zero point lies from the middle, in real units."""
     numbers = known(op, zeros, "zero points")
     each = 8 // bits if zeros.dtype == dtypes.UINT8 else 1
     if scales.ndim != 2 or not scales.size or numbers.size % len(scales) or numbers.size * each < scales.size:

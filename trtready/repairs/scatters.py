@@ -76,7 +76,7 @@ def _combine(op: Ops, combine: Operator, table: Value, targets: Value, rows: Val
 
 
 def _partition(op: Ops, last: Value, places: Value) -> Value:
-    """The place of each element along the final axis once those marked `last` have moved behind the others."""
+    """Return each element's place along the final axis after a stable partition that moves `last` to the end."""
     behind = op.CumSum(op.cast(last, dtypes.INT64), -1)
     first_count = op.Sub(size(op, last, -1), part(op, behind, -1, -1))
     return op.Where(last, op.Add(first_count, op.Sub(behind, 1)), op.Sub(places, behind))

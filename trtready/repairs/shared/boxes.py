@@ -16,7 +16,7 @@ _OPEN, _STRUCK = -1, 0
 def suppress(
     op: Ops, boxes: Value, scores: Value, most: Value, overlap: Value, least: Value | None, centred: bool
 ) -> Value:
-    """NonMaxSuppression. Each pass picks the best open box of every image and class, and strikes those under it.
+    """Return NonMaxSuppression's picks. Each pass takes every class's best open box, and strikes out its overlaps.
 
     One spare box, never open, keeps every tensor in the loop from being empty.
     """
@@ -65,7 +65,7 @@ def _edges(op: Ops, boxes: Value, centred: bool) -> list[Value]:
 
 
 def _overlap(op: Ops, a: list[Value], b: list[Value]) -> Value:
-    """Intersection over union, and 0 for boxes that do not meet."""
+    """Return the intersection over union, and 0 for boxes that do not meet."""
     shared = op.Mul(*(op.Max(op.Sub(op.Min(a[i + 2], b[i + 2]), op.Max(a[i], b[i])), 0) for i in (0, 1)))
     areas = [op.Mul(op.Sub(box[2], box[0]), op.Sub(box[3], box[1])) for box in (a, b)]
     return op.Where(op.Greater(shared, 0), op.Div(shared, op.Sub(op.Add(*areas), shared)), 0)
@@ -97,7 +97,7 @@ class RoiPooling:
     mode: str
 
     def __call__(self, x: Value, boxes: Value, images: Value) -> Value:
-        """Work with the axes [box, bin row, sample row, bin column, sample column, channel]."""
+        """Pool the boxes, on the axes [box, bin row, sample row, bin column, sample column, channel]."""
         op = self.op
         count, channels = size(op, boxes, 0), size(op, x, 1)
         pixels = op.Flatten(op.Transpose(x, perm=[0, 2, 3, 1]), axis=3)
@@ -122,7 +122,7 @@ class RoiPooling:
         return _Span(start, each, samples, bins, length)
 
     def _adaptive(self, pixels: Value, origin: Value, rows: _Span, columns: _Span, shape: Value) -> Value:
-        """One sample of every bin on each pass, for as many passes as the largest box needs."""
+        """Return the pooled bins for a sampling ratio of 0, from a Loop that takes one sample of each on a pass."""
         op, average = self.op, self.mode == "avg"
         tall, wide = (
             op.cast(op.ReduceMax(op.Concat([1.0], flat(op, span.samples), axis=0), keepdims=0), dtypes.INT64)
@@ -152,7 +152,7 @@ class RoiPooling:
         return reduce(op.Max if self.mode == "max" else op.Add, corners)
 
     def _neighbours(self, span: _Span, offsets: Value) -> list[tuple[Value, Value]]:
-        """The pixel on each side of every sample, and its weight, which is 0 more than a pixel outside the image."""
+        """Return the pixel on each side of every sample, and its weight: 0 beyond a pixel outside the image."""
         op = self.op
         bins = op.constant([[index] for index in range(span.bins)], dtypes.FLOAT)
         inside_bin = op.Div(op.Mul(op.Add(offsets, 0.5), span.bin), op.Max(span.samples, 1))

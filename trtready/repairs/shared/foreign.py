@@ -7,7 +7,7 @@ from trtready.rewrite.rule import Decline
 
 
 def in_domains(domains: str, names: str) -> str:
-    """Operator names for a rule. A domain of "." is the default one, where exporters often leave foreign operators."""
+    """Return operator names for a rule. "." is the default domain, where exporters often leave foreign operators."""
     return " ".join(
         name if domain == "." else f"{domain}::{name}" for domain in domains.split() for name in names.split()
     )

@@ -79,7 +79,7 @@ def narrow(op: Ops, x: Value, dtype: int, wraps: bool = True) -> Value:
 
 
 def signed_twin(op: Ops, x: Value) -> tuple[Value, int]:
-    """A 4-bit or 8-bit constant as a signed one of the same width, and what must be added to that."""
+    """Return a 4-bit or 8-bit constant as a signed one of the same width, and what must be added to that."""
     if x.dtype not in (dtypes.UINT4, dtypes.UINT8):
         return x, 0
     assert x.sizes is not None

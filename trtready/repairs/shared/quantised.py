@@ -41,7 +41,7 @@ def stored(op: Ops, steps: Value, zero: Value | None, dtype: int) -> Value:
 
 
 def quantise_dynamically(op: Ops, x: Value) -> list[Value]:
-    """The three results of DynamicQuantizeLinear."""
+    """Return the three results of DynamicQuantizeLinear."""
     low, high = op.Min(op.ReduceMin(x, keepdims=0), 0), op.Max(op.ReduceMax(x, keepdims=0), 0)
     scale = op.Where(op.Equal(low, high), 1, op.Div(op.Sub(high, low), 255))
     zero = stored(op, op.Neg(op.Div(low, scale)), None, dtypes.UINT8)
@@ -49,7 +49,7 @@ def quantise_dynamically(op: Ops, x: Value) -> list[Value]:
 
 
 def exact_sums(op: Ops, x: Value, terms: float, apply: Callable[[Value], Value]) -> Value:
-    """`apply(x)` as int32, for a linear function that sums `terms` products with 8-bit weights.
+    """Return `apply(x)` as int32, for a linear function that sums `terms` products with 8-bit weights.
 
     Where a sum could outgrow float32, `x` goes through it a few bits at a time.
     """

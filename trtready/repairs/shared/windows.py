@@ -19,7 +19,7 @@ def per_axis(node: Node, name: str, count: int, default: int) -> list[int]:
 
 
 def slide(op: Ops, node: Node, axis: int, length: Value, kernel: Value, axes: int) -> Slide:
-    """Where the windows of a convolution or a pooling lie along one of its spatial axes."""
+    """Return where the windows of a convolution or a pooling lie along one of its spatial axes."""
     stride, dilation = (per_axis(node, name, axes, 1)[axis] for name in ("strides", "dilations"))
     reach, auto = op.Add(op.Mul(op.Sub(kernel, 1), dilation), 1), node.attrs.get("auto_pad", "NOTSET")
     if auto.startswith("SAME"):
