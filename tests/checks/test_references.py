@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.support import folded, model, normal
+from tests.support import folded, model, normal, run
 from trtready.checks.runtime_faults import _ONNX_RUNTIME_FAULTS, evaluator_knows, known_faults
 from trtready.graph.files import Source
 from trtready.graph.load import load
@@ -74,10 +74,11 @@ def test_what_onnx_reference_is_not_asked(text, opset, knows):
     assert evaluator_knows(loaded.graph.walk()) is knows
 
 
-def test_a_listed_fault_of_onnx_runtimes_is_overruled(prepare):
-    text = (
-        '(float[1,1,9] x) => (float[] y) { y = AveragePool<kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER">(x) }'
-    )
+@pytest.mark.parametrize("pool", ["AveragePool", "LpPool", "MaxPool"])
+def test_a_listed_fault_of_onnx_runtimes_is_overruled(prepare, pool):
+    call = f'{pool}<kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER">(x)'
+    text = f"(float[1,1,9] x) => (float[] y) {{ y = {call} }}"
+    assert run(model(text), {"x": normal(1, 1, 9)})[0].shape != (1, 1, 9)  # SAME padding must keep the length.
     assert known_faults(folded(model(text)).work.model)
     report = prepare(model(text), build=False)
     assert report.stage("repair_check").status == "passed" and any("dilation" in note for note in report.notes)

@@ -24,7 +24,10 @@ _ONNX_RUNTIME_FAULTS: Mapping[str, tuple[Callable[[Node], bool], str]] = {
         _has_a_fill_or_a_causal_past,
         "aligns the causal mask of an Attention with a past differently, and zeroes rows that a finite fill masks",
     ),
-    "AveragePool": (_is_dilated_and_same, "leaves the dilation out of an AveragePool's SAME padding"),
+    **dict.fromkeys(
+        ("AveragePool", "LpPool", "MaxPool"),
+        (_is_dilated_and_same, "leaves the dilation out of a pooling's SAME padding"),
+    ),
     "MeanVarianceNormalization": (lambda _: True, "divides by a variance of 0 in MeanVarianceNormalization"),
     **dict.fromkeys(
         ("LogSoftmax", "SoftmaxCrossEntropyLoss"), (lambda _: True, "rounds a log-probability near 0 to nothing")
