@@ -4,8 +4,10 @@ import math
 import string
 from functools import reduce
 
+import numpy as np
+
 from trtready.graph import Node, Value, dtypes
-from trtready.repairs.shared import doubling, known, single, size
+from trtready.repairs.shared import clamped, doubling, known, single, size
 from trtready.repairs.shared.matrices import eliminate
 from trtready.repairs.shared.windows import taps
 from trtready.rewrite.ops import Ops
@@ -14,6 +16,8 @@ from trtready.shapes.operators.linear import einsum_labels
 from trtready.target import layers, types
 
 _NEAR_ZERO = 0.25
+_MOST_EXPONENT = 126
+"""Powers of two up to this, and their inverses, are normal numbers in float32."""
 
 
 @rule("Log1p Expm1", kind="rounding")
@@ -125,17 +129,41 @@ def integer_einsum(node: Node, op: Ops) -> Value | None:
 
 @rule("CumProd", kind="rounding")
 def running_product(node: Node, op: Ops) -> Value:
-    """TensorRT lacks CumProd. Each element is multiplied by the partial product 1, 2, 4... places before it."""
-    x = single(op, node[0])
-    axis, direction = known(op, node[1], "axis").item() % x.rank, 1 if node.attrs.get("reverse") else -1
+    """TensorRT lacks CumProd. Each element is multiplied by the partial product 1, 2, 4... places before it.
+
+    A partial product may overflow where the running product does not. So floats are scaled by powers of two that keep
+    the running product near 1, and the result is scaled back.
+    """
+    x, reverse = single(op, node[0]), node.attrs.get("reverse", 0)
+    axis = known(op, node[1], "axis").item() % x.rank
     length = size(op, x, axis)
 
-    def earlier(values: Value, offset: Value) -> Value:
-        return taps(op, values, axis, op.Add(op.arange(length), op.Mul(offset, direction)), 1)
+    def earlier(values: Value, offset: Value | int, fill: int = 1) -> Value:
+        positions = op.Add(op.arange(length), offset) if reverse else op.Sub(op.arange(length), offset)
+        return taps(op, values, axis, positions, fill)
 
-    start = earlier(x, op.constant(1)) if node.attrs.get("exclusive") else x
-    (result,) = doubling(op, length, [start], lambda offset, now: [op.Mul(now, earlier(now, offset))])
-    return op.cast(result, node[0].dtype)
+    def products(factors: Value) -> Value:
+        return doubling(op, length, [factors], lambda offset, now: [op.Mul(now, earlier(now, offset))])[0]
+
+    if node.attrs.get("exclusive"):
+        x = earlier(x, 1)
+    if x.dtype not in dtypes.FLOATS:
+        return products(x)
+    logarithms = op.Div(op.Log(op.Abs(x)), math.log(2))
+    logarithms = op.Where(op.Less(op.Abs(logarithms), math.inf), logarithms, 0)
+    exponents = op.cast(op.CumSum(logarithms, axis, reverse=reverse), dtypes.INT32)
+    scaled = _times_power_of_two(op, x, op.Sub(earlier(exponents, 1, fill=0), exponents))
+    return op.cast(_times_power_of_two(op, products(scaled), exponents), node[0].dtype)
+
+
+def _times_power_of_two(op: Ops, x: Value, exponents: Value) -> Value:
+    """Return `x * 2**exponents` exactly, in two steps, since the power itself may be beyond float32."""
+    powers = op.constant(2.0 ** np.arange(-_MOST_EXPONENT, _MOST_EXPONENT + 1), x.dtype)
+    exponents = clamped(op, exponents, -2 * _MOST_EXPONENT, 2 * _MOST_EXPONENT)
+    half = op.Div(exponents, 2)
+    for step in (half, op.Sub(exponents, half)):
+        x = op.Mul(x, op.Gather(powers, op.Add(step, _MOST_EXPONENT)))
+    return x
 
 
 @rule("Det", kind="rounding")

@@ -27,7 +27,7 @@ class _Scaled(NamedTuple):
     divisor: float
 
 
-@rule(" ".join(_ON_INTEGERS | {"Cast", "Cos", "Floor", "Sin"}), kind="rounding", phase=Phase.PATTERN)
+@rule(" ".join(_ON_INTEGERS | {"Cast", "Ceil", "Cos", "Floor", "Sin"}), kind="rounding", phase=Phase.PATTERN)
 def integers_in_float64(node: Node, op: Ops) -> Value | list[Value] | None:
     """Large integers, such as timestamps, are cast to float64 and then subtracted, compared or divided.
 
@@ -53,6 +53,10 @@ def integers_in_float64(node: Node, op: Ops) -> Value | list[Value] | None:
     if divisor <= 1 or divisor % 1 or node.output.dtype not in dtypes.INTEGERS | {dtypes.DOUBLE}:
         return None
     whole = op.cast(whole, dtypes.INT64)
+    if node.op == "Ceil":
+        if not node[0].made_by("Div"):  # A product with an inverse, such as 70 * 0.1, may lie above a whole number.
+            return None
+        return op.cast(op.Neg(floor_divide(op, op.Neg(whole), divisor)), dtypes.DOUBLE)
     return op.cast(op.Div(whole, divisor) if node.op == "Cast" else floor_divide(op, whole, divisor), node.output.dtype)
 
 

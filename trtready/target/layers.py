@@ -1,6 +1,6 @@
 """Forms of single operators that TensorRT refuses, or reads as something else."""
 
-from trtready.graph import Node, dims, dtypes
+from trtready.graph import Node, Value, dims, dtypes
 from trtready.target.limit import limit
 from trtready.target.sizes import MOST_TOP_K
 
@@ -186,8 +186,16 @@ def empty_sequence(node: Node) -> bool:
     lengths = node.optional(4)
     if lengths is None or (lengths.const is not None and lengths.const.all()):
         return False
-    starts_at_zero = all(state.const is not None and not state.const.any() for state in node.inputs[5:7] if state)
-    return len(node.outputs) > 1 and not starts_at_zero
+    return len(node.outputs) > 1 and not all(_is_all_zeros(state) for state in node.inputs[5:7] if state)
+
+
+def _is_all_zeros(x: Value) -> bool:
+    """Whether `x` is a constant of zeros, or zeros that are fitted to a dynamic size."""
+    while maker := x.made_by("Expand", "Reshape", "Slice", "Split", "Tile", "Unsqueeze"):
+        x = maker[0]
+    if maker := x.made_by("ConstantOfShape"):
+        return "value" not in maker.attrs or not maker.attrs["value"].numpy().any()
+    return x.const is not None and not x.const.any()
 
 
 @limit("RNN GRU LSTM", hint=_REWRITE, silent=True)

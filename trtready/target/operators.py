@@ -3,7 +3,7 @@
 from functools import cache
 
 from trtready.graph import Node, Value, is_random, schemas
-from trtready.graph.operators import names
+from trtready.graph.operators import QUANTISERS, names
 from trtready.target.boundary import MOST_RANK
 from trtready.target.limit import ANY, limit
 
@@ -81,7 +81,10 @@ NEED_A_PLUGIN = frozenset({unknown_operator.name, unknown_plugin.name})
 
 @cache
 def _is_foreign(op: str) -> bool:
+    """Whether the parser has to find this operator among the plugins."""
     domain, name = schemas.split(op)
+    if domain == "trt" and name in QUANTISERS:  # As NVIDIA's Model Optimizer writes them.
+        return False
     return not name.startswith("TRT_") and (domain not in ("", "ai.onnx.preview") or schemas.signature(op) is None)
 
 

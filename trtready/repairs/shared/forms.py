@@ -49,19 +49,22 @@ An operator that is not listed needs one operand.
 """
 _FORMS = {op: form for ops, form in _FORMS_BY_GROUP.items() for op in ops.split()}
 
-_INTEGERS = names(
+_KINDS_BY_GROUP = {
     "K N axis bits block_size gather_axis groups interpolation_mode kv_num_heads local_window_size num_heads offset "
-    "opset output_height output_width padding_mode quantize_axis sampling_ratio"
-)
-_NUMBERS = names("align_corners alpha beta epsilon iou_threshold mask_filter_value softcap spatial_scale")
-_LISTS = names("activation_params axes bias border qkv_hidden_sizes scale_factor")
-_TEXTS = names("metric operator")
+    "opset output_height output_width quantize_axis sampling_ratio grid_sampler.padding_mode": "integer",
+    "align_corners alpha beta epsilon iou_threshold mask_filter_value scale softcap spatial_scale": "number",
+    "activation_params axes border qkv_hidden_sizes scale_factor Crop.scale ImageScaler.bias": "list",
+    "metric operator GridSample.mode GridSample.padding_mode": "text",
+}
+"""The kind of value in each attribute. Where operators differ in it, the name is given as `Operator.attribute`."""
+_KINDS = {name: kind for group, kind in _KINDS_BY_GROUP.items() for name in group.split()}
 _POSITIVE = names("K N bits block_size groups kv_num_heads output_height output_width")
 
 
 def check_foreign(node: Node) -> None:
     """Raise `ShapeError`, which declines the repair, if the node is not in the form that its rule reads."""
-    operands, _, attributes = _FORMS.get(schemas.split(node.op)[1], "*").partition(";")
+    operator = schemas.split(node.op)[1]
+    operands, _, attributes = _FORMS.get(operator, "*").partition(";")
     for index, rank in enumerate(operands.split()):
         if not rank.endswith("?") and node.optional(index) is None:
             raise ShapeError(f"lacks its input {index}")
@@ -70,20 +73,20 @@ def check_foreign(node: Node) -> None:
         if name not in node.attrs:
             raise ShapeError(f"lacks its attribute {name!r}")
     for name, content in node.attrs.items():
-        if not _is_right_kind(name, content):
+        if not _is_of_kind(content, _KINDS.get(f"{operator}.{name}", _KINDS.get(name))):
             raise ShapeError(f"has the wrong kind of value in its attribute {name!r}")
         if name in _POSITIVE:
             check_positive(name, content)
 
 
-def _is_right_kind(name: str, content: object) -> bool:
-    if name in _INTEGERS:
-        return isinstance(content, int)
-    if name in _NUMBERS:
-        return isinstance(content, int | float)
-    if name in _LISTS:
-        return isinstance(content, tuple) and all(isinstance(part, int | float) for part in content)
-    if name == "scale":  # Crop's is a list.
-        parts = content if isinstance(content, tuple) else (content,)
-        return all(isinstance(part, int | float) for part in parts)
-    return name not in _TEXTS or isinstance(content, str)
+def _is_of_kind(content: object, kind: str | None) -> bool:
+    match kind:
+        case "integer":
+            return isinstance(content, int)
+        case "number":
+            return isinstance(content, int | float)
+        case "list":
+            return isinstance(content, tuple) and all(isinstance(part, int | float) for part in content)
+        case "text":
+            return isinstance(content, str)
+    return True
