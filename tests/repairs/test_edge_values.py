@@ -74,7 +74,11 @@ def test_nearest_resize_at_every_size(coordinates, rounding):
     by_scale = model(f"(int32[1,n] x, float[1] s) => (int32[1,?] y) {{ y = {call}(x, r, s) }}", r=region)
     cases = [(x, s) for x in rows for s in (0.3, 0.6, 0.75, 1.1, 1.2, 2.5)]
     if (coordinates, rounding) == ("half_pixel_symmetric", "round_prefer_floor"):
-        cases = [(x, s) for x, s in cases if (x.size, s) != (66, 0.6)]  # A position is within 1e-14 of a tie.
+        # One position is within 1e-14 of the middle between 7 and 8, and may take either. The others must agree.
+        tied = {"x": np.arange(66)[None], "s": np.float32([0.6])}
+        (got,), (wanted,) = prepared(by_scale).run(tied)[0], run(by_scale, tied)[0]
+        assert got[4] in (7, 8) and np.array_equal(np.delete(got, 4), np.delete(wanted, 4))
+        cases = [(x, s) for x, s in cases if (x.size, s) != (66, 0.6)]
     assert_agrees(by_scale, [{"x": x, "s": np.float32([s])} for x, s in cases])
     by_size = model(f"(int32[1,n] x) => (int32[1,7] y) {{ y = {call}(x, r, , s) }}", r=region, s=[7])
     assert_agrees(by_size, [{"x": x} for x in rows])

@@ -90,3 +90,14 @@ def test_a_running_product_stays_in_range_where_its_parts_do_not(attributes, len
     feed = {"x": np.float32(rows)[:, :: -1 if "reverse" in attributes else 1].copy()}
     proto = model(f"(float[n,{length}] x) => (float y) {{ y = CumProd{attributes}(x, axis) }}", 26, axis=1)
     np.testing.assert_allclose(prepared(proto).run(feed)[0], run(proto, feed)[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("scale", "is_tested"), [(0.5, False), (1.1, True), (2, False)])
+def test_a_resize_tests_for_a_kept_length_only_where_its_scale_allows_one(scale, is_tested):
+    text = '(int32[m] x) => (int32[?] y) { y = Resize<nearest_mode="ceil">(x, , scales) }'
+    proto = model(text, scales=np.float32([scale]))
+    result = prepared(proto)
+    assert ("Equal" in result.ops) == is_tested
+    for length in (2, 6, 30):
+        feed = {"x": np.arange(length)}
+        assert_same(result.run(feed), run(proto, feed))

@@ -28,7 +28,9 @@ def unusual_resize(node: Node, op: Ops) -> Value:
     cropping, nearest = _coordinates(attrs) == "tf_crop_and_resize", attrs.get("mode", "nearest") == "nearest"
     result = x if nearest else single(op, x) if x.dtype in dtypes.FLOATS else op.cast(x, dtypes.FLOAT)
     targets = _targets(node, op, axes)
-    keeps_shape = reduce(op.And, (op.Equal(count, size(op, x, a)) for a, (count, _) in zip(axes, targets, strict=True)))
+    keeps_length = [_keeps_length(op, size(op, x, axis), *target) for axis, target in zip(axes, targets, strict=True)]
+    never_keeps_shape = any(keeps.ints == [0] for keeps in keeps_length)
+    keeps_shape = op.constant(False) if never_keeps_shape else reduce(op.And, keeps_length)
     outside = []
     for place in reversed(range(len(axes))):
         axis, (count, scale) = axes[place], targets[place]
@@ -43,7 +45,7 @@ def unusual_resize(node: Node, op: Ops) -> Value:
         sources = _sources(op, _coordinates(attrs), length, count, scale, ends)
         # ONNX Runtime copies an axis whose scale is 1, and a tensor that keeps its shape, whatever the region.
         # With antialiasing, it copies any axis that keeps its length.
-        is_copied = op.Equal(count, length) if attrs.get("antialias") else op.Or(keeps_shape, op.Equal(scale, 1))
+        is_copied = keeps_length[place] if attrs.get("antialias") else op.Or(keeps_shape, op.Equal(scale, 1))
         sources = op.Where(is_copied, op.cast(op.arange(count), dtypes.FLOAT), sources)
         if nearest:
             result = taps(op, result, axis, op.cast(_nearest(op, sources, attrs), dtypes.INT64))
@@ -59,6 +61,13 @@ def unusual_resize(node: Node, op: Ops) -> Value:
     if x.dtype in BYTES and not nearest:
         result = clamped(op, result, *limits(x.dtype))
     return op.cast(result, x.dtype)
+
+
+def _keeps_length(op: Ops, length: Value, count: Value, scale: Value) -> Value:
+    """Return whether an axis keeps its length. Most constant scales settle that for any length."""
+    if count.const is None and scale.const is not None and not 0.99 < scale.const < 2:
+        return op.constant(False)
+    return op.Equal(count, length)
 
 
 def _coordinates(attrs: dict[str, Any]) -> str:
