@@ -5,7 +5,7 @@ from tests.support import model, run
 from trtready.checks.saturation import without_saturation
 from trtready.graph.files import Source
 from trtready.graph.load import load
-from trtready.graph.save import to_proto
+from trtready.graph.save import save
 
 
 def product(activations, operands):
@@ -14,9 +14,10 @@ def product(activations, operands):
 
 
 @pytest.mark.parametrize(("operands", "weight"), [("x, w", 127), ("x, w, , z", 128)])
-def test_the_largest_products_are_exact(operands, weight):
+def test_the_largest_products_are_exact(operands, weight, tmp_path):
     twin = without_saturation(product("uint8", operands))
-    assert run(to_proto(twin, annotate=False), {"x": np.full((1, 4), 255)})[0].item() == 4 * 255 * weight
+    (path,) = save(twin, tmp_path / "twin.onnx")
+    assert run(path, {"x": np.full((1, 4), 255)})[0].item() == 4 * 255 * weight
 
 
 def test_signed_activations_are_left_alone():

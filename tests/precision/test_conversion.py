@@ -1,5 +1,7 @@
 """Each hard model is first shown to break under a plain conversion, in arithmetic that really rounds."""
 
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -13,7 +15,7 @@ from trtready.checks.variants import in_float32
 from trtready.graph import dtypes
 from trtready.graph.dtypes import HALVES
 from trtready.graph.naming import assign_names
-from trtready.graph.save import to_proto
+from trtready.graph.save import serialise
 from trtready.options import Options
 from trtready.precision import reals
 from trtready.precision.retype import retyped
@@ -76,7 +78,8 @@ def really(proto, feed, plain=None):
     if plain:
         model = retyped(model, {node: plain for node in model.graph.walk() if reals(node)}, {})
     assign_names(model)
-    return support.run(to_proto(in_float32(model, HALVES), annotate=False), feed)[0]
+    content = serialise(in_float32(model, HALVES), Path()).content
+    return support.run(onnx.load_from_string(content), feed)[0]
 
 
 def kept(report):

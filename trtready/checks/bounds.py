@@ -11,6 +11,8 @@ from trtready.graph.dtypes import Array
 
 Index = tuple[slice, ...]
 _MOST_PARTS = 256
+_NEAR_FILL = 0.99
+"""Scores to which a fill was added lie beyond this share of the lowest."""
 _SHORT_PART = 0.1
 """A part with few elements may be near zero by chance. Its scale is at least this share of the output's, or of 1."""
 
@@ -69,11 +71,15 @@ def slice_sums(array: Array) -> Iterator[Array]:
 def ordinary(values: Array) -> Array:
     """Return where the values are finite, and no fill value such as a mask's -3.4e38."""
     finite: Array = np.isfinite(values)
-    lowest = values.min(where=finite, initial=0)
-    if lowest > -limits.FILL:
+    lowest, highest = values.min(where=finite, initial=0), values.max(where=finite, initial=0)
+    rest, fills = finite, []
+    if lowest <= -limits.FILL:
+        rest, fills = rest & (values > _NEAR_FILL * lowest), [-lowest]
+    if highest >= limits.FILL and np.count_nonzero(values == highest) > 1:  # A lone one may be a spectrum's peak.
+        rest, fills = rest & (values != highest), [*fills, highest]
+    if not fills or not rest.any():
         return finite
-    rest: Array = finite & (values != lowest)
-    return rest if np.abs(values).max(where=rest, initial=0) < -lowest / 10 else finite
+    return rest if np.abs(values).max(where=rest, initial=0) < max(fills) / 10 else finite
 
 
 def _scales(magnitudes: Array, whole: float) -> Array:

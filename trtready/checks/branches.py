@@ -42,6 +42,11 @@ class Branch:
         return (self.outer.conditions() if self.outer else {}) | {self.node[0].name: self.is_then}
 
 
+def listed(sides: Sequence[Branch]) -> str:
+    """Return words that name the first branch and count the others."""
+    return str(sides[0]) + (f" and {len(sides) - 1} more" if len(sides) > 1 else "")
+
+
 def branches_in(graph: Graph, outer: Branch | None = None) -> Iterator[Branch]:
     """Yield every side of every If, each before those inside it."""
     for node in graph.nodes:

@@ -46,7 +46,9 @@ def shows_nothing(array: Array) -> str:
         return "empty"
     if is_float(array) and not np.isfinite(as_real(array)).any():
         return "NaN or infinite"
-    return "constant" if array.size > 1 and np.all(array == array.flat[0]) else ""
+    if array.size == 1:  # A lone float at exactly 0 or 1 has most likely been clipped or has saturated.
+        return "constant" if is_float(array) and array.flat[0] in (0, 1) else ""
+    return "constant" if np.all(array == array.flat[0]) else ""
 
 
 def _exact(name: str, got: Array, want: Array) -> OutputError:
@@ -79,8 +81,7 @@ def _floats(name: str, got: Array, want: Array, tolerance: Tolerance, slack: Arr
     error.nans, error.infs = int(np.isnan(got).sum()), int(np.isinf(got).sum())
     if not error.max_abs:
         return error
-    if slack is not None:
-        bounds = np.maximum(bounds, slack)
+    own_bounds, bounds = bounds, bounds if slack is None else np.maximum(bounds, slack)
     ratios = np.divide(gap, bounds, where=gap > 0, out=np.zeros_like(gap))
     kept = ordinary(want)
     error.outside = float((ratios > 1).mean())
@@ -92,9 +93,19 @@ def _floats(name: str, got: Array, want: Array, tolerance: Tolerance, slack: Arr
         return error
     if tolerance.arithmetic != "float32" or slack is not None:
         error.passed, error.note = _judge_as_a_whole(name, ratios, error.outside, tolerance)
-    if error.passed and slack is None and (fault := _judge_by_meaning(name, got, want, bounds, tolerance)):
+    if tolerance.arithmetic == "float32" and slack is not None:  # Only the noise has a long tail there.
+        error.passed &= bool((gap <= np.maximum(own_bounds, limits.TAIL_RATIO * slack)).all())
+    fault = _judge_by_meaning(name, got, want, bounds, tolerance) if error.passed else ""
+    if fault and slack is not None:
+        fault = _judge_by_meaning(name, _less_slack(got, want, slack), want, bounds, tolerance)
+    if fault:
         error.passed, error.note = False, fault
     return error
+
+
+def _less_slack(got: Array, want: Array, slack: Array) -> Array:
+    """Return `got` with each element moved towards `want` by its slack, which leaves what noise does not explain."""
+    return np.asarray(np.clip(want, got - slack, got + slack))
 
 
 def _judge_as_a_whole(name: str, ratios: Array, outside: float, tolerance: Tolerance) -> tuple[bool, str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trtready.backends.onnxruntime import RunError
-from trtready.checks.branches import Branch, can_force, forced
+from trtready.checks.branches import Branch, can_force, forced, listed
 from trtready.checks.compare import shows_nothing
 from trtready.checks.failures import GIVE_INPUTS
 from trtready.checks.inputs import Feed
@@ -91,11 +91,8 @@ class Survey:
         model, unseen = self.setup.prepared.model, self.findings.evidence.unseen
         outputs = dict(zip(model.output_names, model.graph.outputs, strict=True))
         discrete = {name: value for name, value in outputs.items() if value.dtype not in dtypes.FLOATS}
-        seen = (
-            upstream(v for name, v in outputs.items() if name not in unseen and name not in discrete)
-            if discrete
-            else set()
-        )
+        telling = [value for name, value in outputs.items() if name not in unseen and name not in discrete]
+        seen = upstream(telling) if discrete else set()
         decided = [name for name, value in discrete.items() if any(map(multiply_adds, upstream([value]) - seen))]
         return [name for name in dict.fromkeys([*unseen, *decided]) if name in outputs]
 
@@ -105,9 +102,9 @@ class Survey:
         point = self.setup.prepared.plan.sizing.point_of(feed.shapes)
         sides = (self.check.subject.tensors, self._reference.tensors)
         unseen = self.findings.evidence.unseen
-        kinds = dtypes.FLOATS - {dtypes.BFLOAT16} | (
-            dtypes.INTEGERS if all(name in unseen for name in outputs) else set()
-        )
+        kinds = dtypes.FLOATS - {dtypes.BFLOAT16}
+        if all(name in unseen for name in outputs):
+            kinds = kinds | dtypes.INTEGERS
         candidates = {
             name: value
             for name, value in typed.tensors.items()
@@ -136,9 +133,9 @@ class Survey:
         uncovered: dict[tuple[str, str], Uncovered] = {}
         for use in prepared.uses:
             op = use.before.origin[1] if use.before else ""
-            why = reasons.get((use.place, op)) or (
-                f"it was always {unseen[use.place]}" if not op and use.place in unseen else ""
-            )
+            why = reasons.get((use.place, op))
+            if not why and not op and use.place in unseen:
+                why = f"it was always {unseen[use.place]}"
             if why:
                 uncovered[use.rule, use.place] = Uncovered(use.rule, use.place, op, why)
         coverage = Coverage(
@@ -164,23 +161,21 @@ class Survey:
         return reasons
 
     def _gaps(self) -> Iterator[str]:
-        for name, why in list(self.findings.evidence.unseen.items())[:_MOST_NAMED]:
-            yield f"{name!r} was always {why}" + (
-                ", so it was compared only up to the last tensors that vary" if self._earlier else ""
-            )
+        unseen = self.findings.evidence.unseen
+        instead = ", so it was compared only up to the last tensors that vary" if self._earlier else ""
+        for name, why in list(unseen.items())[:_MOST_NAMED]:
+            yield f"{name!r} was always {why}{instead}"
+        if (more := len(unseen) - _MOST_NAMED) > 0:
+            yield f"{more} more output{'s' * (more > 1)} never varied"
         never = [branch for branch in self.steering.missed if branch.computes and branch not in self._forced]
         if never:
-            yield f"no input took {_listed(never)}"
+            yield f"no input took {listed(never)}"
         if self._forced:
-            yield f"{_listed(self._forced)} ran only when forced to, and only in the repair check"
+            yield f"{listed(self._forced)} ran only when forced to, and only in the repair check"
 
 
 def _origins(nodes: Iterable[Node]) -> list[tuple[str, str]]:
     return [inner.origin for node in nodes for inner in with_inner(node) if any(v.from_data for v in inner.outputs)]
-
-
-def _listed(branches: Sequence[Branch]) -> str:
-    return str(branches[0]) + (f" and {len(branches) - 1} more" if len(branches) > 1 else "")
 
 
 def _within_budget(tensors: Iterable[tuple[str, Value]], point: Point) -> list[str]:

@@ -6,7 +6,10 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from trtready.checks import variants
+from trtready.checks.branches import listed
 from trtready.checks.evidence import Evidence
 from trtready.checks.excuses import FROM_OUTSIDE
 from trtready.checks.feeds import battery_to_try, feeds_to_try, real_feeds, stretched_feeds
@@ -22,6 +25,8 @@ from trtready.outcome import Outcome
 _MOST_NAMED = 5
 _MOST_BUILDS = 6
 """Engines for parts of the model only explain a mismatch, and each takes a build."""
+_REPEATS = 32
+"""A sampled label or a coin may come out the same in a few runs, by chance."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,9 @@ def check_engine(setup: CheckSetup, engines: Engines) -> Outcome[Any]:
         gaps += [
             f"{name!r} was always {why} in the engine check" for name, why in outcome.product.evidence.unseen.items()
         ]
-        gaps += [f"no input took {branch}" for branch in steering.missed if branch.computes and not setup.coverage][:1]
+        named = [*setup.coverage.branches_missed, *setup.coverage.branches_forced] if setup.coverage else []
+        if missed := [branch for branch in steering.missed if branch.computes and str(branch) not in named]:
+            gaps.append(f"no input took {listed(missed)} in the engine check")
     return replace(outcome, gaps=[*outcome.gaps, *gaps], notes=[*outcome.notes, *_provider_notes(outcome.product)])
 
 
@@ -91,26 +98,28 @@ def _references(setup: CheckSetup) -> Iterator[Runnable]:
 
 
 def _repeatable(reference: Runnable, random: set[str], varying: set[str]) -> Runnable:
-    """An engine's draws cannot be fixed, so only the outputs that two runs of the reference agree on are compared.
+    """An engine's draws cannot be fixed, so only the outputs that all runs of the reference agree on are compared.
 
     The names of the others are added to `varying`.
     """
 
     @dataclass
-    class Twice:
+    class Repeated:
         runner: Runner
 
         def run(self, feed: Arrays) -> Arrays:
-            first, second = self.runner.run(feed), self.runner.run(feed)
-            for name in first.keys() & random:
-                if first[name].shape != second[name].shape or (first[name] != second[name]).any():
-                    varying.add(name)
+            first = self.runner.run(feed)
+            for _ in range(_REPEATS):
+                if not (doubtful := (first.keys() & random) - varying):
+                    break
+                again = self.runner.run(feed)
+                varying.update(name for name in doubtful if not np.array_equal(first[name], again[name]))
             return {name: array for name, array in first.items() if name not in varying}
 
     @contextmanager
     def whole() -> Iterator[Runner]:
         with reference.loaded() as runner:
-            yield Twice(runner)
+            yield Repeated(runner)
 
     return replace(reference, whole=whole)
 

@@ -20,6 +20,8 @@ class Evidence:
     gaps: list[str] = field(default_factory=list)
     trouble: str = ""
     """Why the last set of inputs could not be compared."""
+    fixed: set[str] = field(default_factory=set)
+    """The outputs that are known beforehand never to vary, so that comparing their one value shows all."""
     _shown: set[str] = field(default_factory=set)
     _vacuous: dict[str, str] = field(default_factory=dict)
     _levels: dict[str, object] = field(default_factory=dict)
@@ -42,12 +44,15 @@ class Evidence:
         self.comparisons.append(Comparison(self.stage, feed.label, reference, assessment.errors))
         self.feeds.append(feed)
         self.notes += assessment.notes
-        self.gaps += [gap for gap in assessment.gaps if gap not in self.gaps]
+        self.add_gaps(assessment.gaps)
         for error in assessment.errors:
-            if not error.vacuous or self._has_moved(error, want):
+            if not error.vacuous or error.name in self.fixed or self._has_moved(error, want):
                 self._shown.add(error.name)
             elif self._vacuous.get(error.name) != "constant":
                 self._vacuous[error.name] = error.vacuous
+
+    def add_gaps(self, gaps: Iterable[str]) -> None:
+        self.gaps += [gap for gap in gaps if gap not in self.gaps]
 
     def settle(self, outputs: Iterable[str]) -> None:
         """Count outputs as shown that can never vary, since their one value was compared."""

@@ -19,16 +19,19 @@ class Originals:
         repair: Callable[[Collection[str]], Model],
         used: Sequence[Rule],
         overruled: bool,
+        drawing: Collection[str] = (),
     ) -> None:
         """`repair` returns the original with only the named rules applied. `used` are the prepared model's rules."""
         self.source, self._load, self._repair = source, load, repair
-        self.overruled = overruled
+        self.drawing = sorted(drawing)
+        """The rules that rewrote a random node. Only a reference that has them too can be given the same draws."""
+        self.overruled = overruled or bool(drawing)
         """Whether a valid node is meant otherwise than it runs, on the exporter's evidence or the user's word."""
         self._untouched: Model | None = None
         self._repaired: dict[tuple[str, ...], Model] = {}
         rules = [rule for rule in used if rule.on_node or rule.on_model]
-        self.interpreted = [rule.name for rule in rules if rule.kind == "interpretation"]
-        """The rules that gave a meaning to an invalid or foreign node."""
+        self.interpreted = [rule.name for rule in rules if rule.kind == "interpretation" or rule.name in drawing]
+        """The rules that gave a meaning to an invalid or foreign node, or fixable draws to a random one."""
         self.mended = [rule.name for rule in rules if rule.phase == Phase.MEND]
         """The rules without which no runtime may load the model."""
 

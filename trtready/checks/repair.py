@@ -57,6 +57,7 @@ def check_repairs(setup: CheckSetup) -> Outcome[CheckSetup]:
         if outcome.stops_the_run:
             return replace(outcome, product=None)
     coverage, gaps, blockers = survey.conclude()
+    gaps += [f"the repair {rule} draws random numbers, and was not compared" for rule in setup.originals.drawing]
     outcome = replace(outcome, gaps=[*outcome.gaps, *gaps, *_sizes_not_compared(findings)])
     if blockers:
         outcome = replace(outcome, result="blocked", reason=blockers[0].reason, skip=None, blockers=blockers)

@@ -14,6 +14,7 @@ from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.runnable import FirstThatRuns, Runnable
 from trtready.checks.setup import CheckSetup, Trial
 from trtready.checks.tolerance import Tolerance
+from trtready.graph import Model
 from trtready.outcome import Outcome
 from trtready.report.findings import OutputError
 
@@ -77,11 +78,17 @@ FeedSource = Callable[[Evidence], Iterable[Trial]]
 def run_check(setup: CheckSetup, check: Check, feeds: FeedSource) -> Outcome[Findings]:
     """Compare until the inputs run out or one shows a fault."""
     findings = Findings(Evidence(check.stage))
+    findings.evidence.fixed.update(_always_empty(setup.prepared.model))
     with ExitStack() as stack:
         outcome = _Loop(setup, check, findings, stack).run(feeds)
     evidence = findings.evidence
     notes = [*evidence.notes, *outcome.notes]
     return replace(outcome, product=findings, comparisons=evidence.comparisons, notes=notes)
+
+
+def _always_empty(model: Model) -> list[str]:
+    outputs = zip(model.output_names, model.graph.outputs, strict=True)
+    return [name for name, value in outputs if 0 in (value.shape or ())]
 
 
 class _Loop:
@@ -127,8 +134,9 @@ class _Loop:
         if expected is None:
             return None
         reference, want = expected
-        if failures.passes_size_limit(setup, got, want):
+        if self._passes_size_limit(feed, got, want):
             evidence.notes.append(f"A size passes --size-limit on {feed.label}, so the outputs there are NaN.")
+            evidence.add_gaps(["some made-up inputs pass --size-limit, and were not compared"])
             return failures.size_limit(feed) if feed.real or not evidence.count else None
         self._keep(feed, got)
         return self._compare(feed, reference, got, want)
@@ -148,6 +156,17 @@ class _Loop:
             if trial.feed.real:
                 self._evidence.gaps.append(f"the reference does not run on {trial.feed.label} ({error})")
             return None
+
+    def _passes_size_limit(self, feed: Feed, got: Arrays, want: Arrays) -> bool:
+        """Whether NaN outputs come from `--size-limit`. Those of any other subject must be the prepared model's too."""
+        if not failures.passes_size_limit(self._setup, got, want):
+            return False
+        if self._check.stage == "repair_check":
+            return True
+        try:
+            return failures.passes_size_limit(self._setup, self._check.typed().run(feed.arrays), want)
+        except RunError:
+            return False
 
     def _must_run(self, feed: Feed, reference: Runnable | None, error: RunError) -> bool:
         """Whether it is the subject's fault that it failed, and not that of inputs which the original refuses too."""
@@ -196,11 +215,11 @@ class _Loop:
         evidence = self._evidence
         if not evidence.count:
             reason = evidence.trouble or "no valid inputs were found: give some with --inputs"
-            return Outcome("skipped", reason, skip="cannot_run")
+            return Outcome("skipped", reason, skip="cannot_run", gaps=evidence.gaps)
         unseen = evidence.describe_unseen()
         if not evidence.is_enough:
             reason = f"the comparison showed nothing ({unseen}): give other --inputs"
-            return Outcome("skipped", reason, skip="showed_nothing")
+            return Outcome("skipped", reason, skip="showed_nothing", gaps=evidence.gaps)
         served = " and ".join(dict.fromkeys(reference.label for reference in self._findings.served))
         reason = (
             f"{self._check.subject.what} matches {served}, on {evidence.count} input set{'s' * (evidence.count > 1)}"

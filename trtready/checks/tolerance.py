@@ -44,7 +44,8 @@ NO_SCALE = 1e-3
 LEAST_SLICE = 1e-6
 """No slice's scale is below this share of its part's, since float32 cannot tell such values from cancellation."""
 FILL = 1e4
-"""A lowest value beyond this, and far from all others, is a mask's fill and no part of the scale."""
+"""A value of this magnitude that is the lowest, or the highest and repeated, and far from all others,
+is a mask's fill and no part of the scale."""
 WHOLE_NUMBERS, WHOLE_BOUND = 256, 0.25
 """A part that holds only whole numbers below the first, such as class ids, may be off by no more than the second."""
 LOGIT_SPAN = 4

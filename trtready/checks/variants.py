@@ -32,6 +32,11 @@ def draw_keys(model: Model) -> dict[str, str]:
     return keys
 
 
+def has_own_draws(node: Node) -> bool:
+    """Whether the node draws inside itself, as Bernoulli does, where the draws cannot be fixed."""
+    return _draws(node) and not node.subgraphs and node.op not in _FIXABLE
+
+
 def with_fixed_draws(model: Model, keys: Mapping[str, str]) -> Model:
     """Return a copy in which each random tensor named in `keys` is a lookup in a table seeded by its key."""
     if not keys:

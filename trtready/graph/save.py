@@ -54,12 +54,6 @@ def serialise(model: Model, scratch: Path, annotate: bool = False) -> Serialised
     return SerialisedModel(_Writer(model, places.get, annotate).model(constants).SerializeToString(), folder)
 
 
-def to_proto(model: Model, annotate: bool = True) -> onnx.ModelProto:
-    """The whole model in memory."""
-    constants = assign_names(model)
-    return _Writer(model, lambda _: None, annotate).model(constants)
-
-
 def write_node(node: Node, proto: NodeProto) -> None:
     """Serialise one node that has no subgraphs, with its operands named by position."""
     _Writer(Model(Graph(), {}), lambda _: None, annotate=False).node(node, proto)

@@ -8,6 +8,7 @@ from trtready.checks.dummies import vouching
 from trtready.checks.inputs import Feed
 from trtready.checks.originals import Originals
 from trtready.checks.tolerance import given_tolerances
+from trtready.checks.variants import has_own_draws
 from trtready.errors import InputError, choices
 from trtready.graph import Model, Value, dims
 from trtready.graph.collector import collector_paused
@@ -57,9 +58,8 @@ def prepare_graph(source: Source, options: Options, target: Target, feeds: Seque
     with collector_paused():
         folded = fold_with_the_right_batch(fold, options.dynamic_batch)
         model, driver, started = folded.model, folded.driver, time.perf_counter()
-        given_tolerances(
-            options, model.output_names
-        )  # A wrong name in --rtol or --atol is refused before the long work.
+        # A wrong name in --rtol or --atol is refused before the long work.
+        given_tolerances(options, model.output_names)
         if stale := [value.name for node in model.graph.walk() for value in node.outputs if _is_stale(value, model)]:
             model.mended["stale_value_info"] = stale
         readings = readings_of(model)
@@ -105,7 +105,9 @@ def originals_of(source: Source, options: Options, prepared: Prepared, examples:
         return folded.model
 
     used = [all_rules()[repair.rule] for repair in prepared.repairs]
-    return Originals(source, untouched, with_repairs, used, prepared.overrules_original or options.dynamic_batch)
+    drawing = {use.rule for use in prepared.uses if use.before and has_own_draws(use.before)}
+    overruled = prepared.overrules_original or options.dynamic_batch
+    return Originals(source, untouched, with_repairs, used, overruled, drawing)
 
 
 def _as_prepared(source: Source, folded: Folded, plan: ProfilePlan) -> Prepared:

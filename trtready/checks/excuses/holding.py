@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trtready.checks import tolerance as limits
-from trtready.checks.compare import compare_all
+from trtready.checks.compare import compare_all, is_float
 from trtready.checks.excuses.noise import Noise
 from trtready.checks.excuses.pair import Assessment, Pair
 from trtready.checks.inputs import Arrays
@@ -146,6 +146,9 @@ def first_wrong_stretch(
         if found.wrong and allows_noise:
             noise = Noise(_holding(pair.typed, targets, given), feed, tolerance.arithmetic)
             _allow_noise(found, noise, got, values, tolerances)
+        for name in targets:  # A held output answers to the user's tolerance too.
+            if name in outputs and name in held and tolerance.is_given(name):
+                found.errors += compare_all(got, {name: values[name]}, tolerance)
         if found.wrong:
             return Stretch(found.wrong[0], {name: array for name, array in given.items() if name != found.wrong[0]})
     return None
@@ -208,6 +211,7 @@ def _is_a_step_away(got: Array, want: Array) -> bool:
     levels = np.unique(want.astype(np.float64))
     if got.shape != want.shape or len(levels) < 2:
         return False
-    steps = np.abs(got.astype(np.float64) - want) / np.diff(levels).min()
+    step = np.diff(levels).min() if is_float(want) else 1
+    steps = np.abs(got.astype(np.float64) - want) / step
     moved = np.count_nonzero(steps > limits.WHOLE_BOUND)
     return bool(steps.max() < 1 + limits.WHOLE_BOUND and moved <= max(limits.STEP_SHARE * want.size, 1))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trtready.checks import tolerance as limits
-from trtready.checks.bounds import as_real, bounds_of, parts, slice_sums
+from trtready.checks.bounds import as_real, bounds_of, ordinary, parts, slice_sums
 from trtready.checks.compare import compare, gaps_between, is_float, relative_error
 from trtready.checks.inputs import Arrays
 from trtready.checks.runnable import Runnable
@@ -81,7 +81,7 @@ class Noise:
         """Whether the difference is no more than a few times what these runs show, slice by slice."""
         clean, others = self.clean[name], [run[name] for run in runs]
         if any(other.shape != clean.shape for other in others):
-            return got.ndim == want.ndim
+            return got.ndim == want.ndim and _is_alike_in_outline(got, want, clean, others)
         if not got.shape == want.shape == clean.shape:
             return False
         if not is_float(want):
@@ -90,6 +90,19 @@ class Noise:
         if spread > limits.MOST_NOISE and relative_error(got, want) > limits.UNSTABLE_MARGIN * spread:
             return False
         return compare(name, got, want, tolerance, slack_of(name, clean, others, tolerance)).passed
+
+
+def _is_alike_in_outline(got: Array, want: Array, clean: Array, others: Sequence[Array]) -> bool:
+    """Whether sizes and magnitude differ little more than noise changes them. Elements cannot be paired then."""
+
+    def outline(array: Array) -> Array:
+        values = as_real(array)
+        magnitudes = np.abs(values[ordinary(values)])
+        return np.array([*array.shape, magnitudes.mean(dtype=np.float64) if magnitudes.size else 0])
+
+    moved = np.max([np.abs(outline(other) - outline(clean)) for other in others], axis=0)
+    allowed = limits.NOISE_MARGIN * moved + limits.MOST_NOISE * outline(want)
+    return bool((np.abs(outline(got) - outline(want)) <= allowed).all())
 
 
 def slack_of(name: str, clean: Array, others: Sequence[Array], tolerance: Tolerance) -> Array:

@@ -4,7 +4,9 @@ A TopK or a suppression picks rows by their scores, so rounding may reorder them
 Rows are paired by their contents. One without a partner must be one that simulated rounding also gains or loses.
 """
 
-from collections.abc import Iterator, Sequence
+import bisect
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -17,9 +19,10 @@ from trtready.checks.excuses.pair import Assessment, Pair, unreproducible
 from trtready.checks.inputs import Arrays
 from trtready.checks.meaning import Meaning
 from trtready.checks.tolerance import Tolerance
-from trtready.graph import Value, dims
+from trtready.graph import Node, Value, dims
 from trtready.graph.dtypes import Array
-from trtready.graph.walk import upstream
+from trtready.graph.operators import names
+from trtready.graph.walk import upstream, with_inner
 
 _MOST_ROWS = 1 << 13
 _MOST_COLUMNS = 32
@@ -28,6 +31,7 @@ _REACH = 20
 """Two rows are the same detection if no column is more than this many bounds apart."""
 _RUNS, _LOST_BITS = 16, 2
 """With errors four times the real ones, each run tips a decision that the engine tipped about one time in three."""
+_SORTERS = names("NonMaxSuppression TopK Unique")
 
 Verdict = Literal["whole", "partial", "wrong"]
 _Runs = Sequence[tuple[Arrays, dict[int, int]]]
@@ -84,6 +88,10 @@ class _Table:
 
     want: Arrays
     tolerance: Tolerance
+    is_sorted: bool
+    """Whether the model orders rows by their values, so that rounding may reorder them."""
+    cuts_a_tie: Callable[[], bool]
+    """Returns whether a TopK of the reference left out a score that equals one which it kept."""
 
     def pair_up(self, first: Arrays, second: Arrays) -> dict[int, int]:
         """Return, for each row of `first` that has one, its partner in `second`."""
@@ -103,6 +111,22 @@ class _Table:
                 taken[partners[row]] = np.inf
         return dict(sorted(partners.items()))
 
+    def is_shuffled(self, got: Arrays, partners: dict[int, int]) -> bool:
+        """Whether rows that can be told from all others have changed places.
+
+        One may seem to, where a row that was lost is like one that was gained.
+        """
+        if list(partners.values()) == sorted(partners.values()):
+            return False
+        ours, theirs = _columns(self.want), _columns(got)
+        units = _columns({name: self._unit(name, array) for name, array in self.want.items()})
+
+        def is_distinct(row: int) -> bool:
+            return all((_distances(ours[row], units[row], rows) <= 2 * _REACH).sum() == 1 for rows in (ours, theirs))
+
+        places = [partner for row, partner in partners.items() if is_distinct(row)]
+        return len(places) - _longest_rising(places) > 1
+
     def _unit(self, name: str, array: Array) -> Array:
         """Return how far apart two equal rows may be in each element: whole numbers not at all."""
         if not is_float(array):
@@ -112,12 +136,21 @@ class _Table:
     def scores(self) -> tuple[str, int] | None:
         """Return the output and the column by which the reference's rows are sorted, if one shows."""
         for name, array in self.want.items():
-            columns = array.reshape(len(array), -1)[:, :_MOST_COLUMNS]
-            if is_float(array) and len(array) > 2:
+            if is_float(array) and len(array) > 2 and array.size:
+                columns = array.reshape(len(array), -1)[:, :_MOST_COLUMNS]
                 steps = np.diff(columns.astype(np.float64), axis=0)
                 if (is_sorted := (steps <= 0).all(0) & (steps < 0).any(0)).any():
                     return name, int(is_sorted.argmax())
         return None
+
+
+def _longest_rising(numbers: Sequence[int]) -> int:
+    """Return the length of the longest increasing subsequence."""
+    ends: list[int] = []
+    for number in numbers:
+        place = bisect.bisect_left(ends, number)
+        ends[place : place + 1] = [number]
+    return len(ends)
 
 
 def _columns(table: Arrays) -> Array:
@@ -146,10 +179,13 @@ def allow_other_rows(
     """Excuse the group's outputs if every image's rows match as a set."""
     model = pair.typed.variant(pair.typed.part(group.axes))
     noise = Noise(model, pair.feed.arrays, tolerance.arithmetic, quantisation=True, lost_bits=_LOST_BITS)
+    nodes = upstream(pair.typed.tensors[name] for name in group.axes)
+    is_sorted = any(_may_sort(inner) for node in nodes for inner in with_inner(node))
+    cuts_a_tie = functools.cache(lambda: any(_cuts_a_tie(pair, node) for node in nodes if node.op == "TopK"))
     is_whole = True
     for image, (ours, theirs) in enumerate(zip(group.tables(got), group.tables(want), strict=True)):
         others = (list(group.tables(runs[-1]))[image] for runs in noise.runs(_RUNS))
-        verdict = _judge(_Table(theirs, _for_rows(group, tolerance)), ours, others)
+        verdict = _judge(_Table(theirs, _for_rows(group, tolerance), is_sorted, cuts_a_tie), ours, others)
         if verdict == "wrong":
             return
         is_whole &= verdict == "whole"
@@ -157,6 +193,22 @@ def allow_other_rows(
         found.excuse(name, "its rows match as a set")
     if not is_whole:
         found.gaps.append(unreproducible(next(iter(group.axes)), "some of its rows were not compared"))
+
+
+def _may_sort(node: Node) -> bool:
+    return any(op in _SORTERS or "::" in op for op in (node.op, node.origin[1]))
+
+
+def _cuts_a_tie(pair: Pair, top: Node) -> bool:
+    """Whether a TopK's last score occurs more often in its operand than in its result."""
+    if top[0].tensor is not None:
+        return False
+    arrays = pair.typed.probe([top[0].name, top.output.name], pair.feed.arrays)
+    scores, kept, axis = arrays[top[0].name], arrays[top.output.name], top.attrs.get("axis", -1)
+    if not kept.size:
+        return False
+    last = (kept.min if top.attrs.get("largest", 1) else kept.max)(axis, keepdims=True)
+    return bool(((scores == last).sum(axis) > (kept == last).sum(axis)).any())
 
 
 def _for_rows(group: Group, tolerance: Tolerance) -> Tolerance:
@@ -182,10 +234,12 @@ def _judge(table: _Table, got: Arrays, others: Iterator[Arrays]) -> Verdict:
     if not _is_in_order(table, got):
         return "wrong"
     partners = table.pair_up(want, got)
+    if not table.is_sorted and table.is_shuffled(got, partners):
+        return "wrong"
     lost = set(range(_count(want))) - partners.keys()
     gained = set(range(_count(got))) - set(partners.values())
     is_mostly_paired = 2 * len(partners) >= _count(want)
-    if is_mostly_paired:
+    if is_mostly_paired and (lost or gained) and _ends_in_a_tie(table):
         lost, gained = lost - _tied_with_last(table, want), gained - _tied_with_last(table, got)
     runs: list[tuple[Arrays, dict[int, int]]] = []
     while lost or gained or not _pairs_agree(table, got, partners, runs):
@@ -250,13 +304,18 @@ def _is_in_order(table: _Table, rows: Arrays) -> bool:
     return bool((scores - np.minimum.accumulate(scores) <= bounds).all())
 
 
+def _ends_in_a_tie(table: _Table) -> bool:
+    """Whether another row has the score of the reference's last, inside the list or beyond its end."""
+    column = _score_column(table, table.want)
+    return column is not None and (column[0][-2] == column[0][-1] or table.cuts_a_tie())
+
+
 def _tied_with_last(table: _Table, rows: Arrays) -> set[int]:
     """Return the last rows of a full list, which have the reference's last score. A sort may cut a tie anywhere."""
     ours, theirs = _score_column(table, rows), _score_column(table, table.want)
     if ours is None or theirs is None or _count(rows) != _count(table.want):
         return set()
-    return (
-        set(np.flatnonzero(ours[0] == ours[0][-1]).tolist())
-        if abs(ours[0][-1] - theirs[0][-1]) <= theirs[1][-1]
-        else set()
-    )
+    scores, (wanted, bounds) = ours[0], theirs
+    if not abs(scores[-1] - wanted[-1]) <= bounds[-1]:
+        return set()
+    return set(np.flatnonzero(scores == scores[-1]).tolist())
