@@ -163,3 +163,13 @@ def test_a_tie_beyond_the_last_row_may_be_cut_anywhere(on_gpu):
     gate, base = np.float32([0.1, 0.1, 0.1, 0, 0, 0]), np.float32([9, 8, 7, 1, 1, 0])
     proto = model(text, last=[1], k=[4], gate=gate, base=base)
     assert on_gpu(proto, "outputs['rows'][-1] = inputs['x'][4]").status == "ready"
+
+
+def test_the_noise_of_a_bin_that_cancels_follows_its_own_spectrum(prepare, plant):
+    text = """(float[1,400,1] x) => (float[1,77,11] y) {
+        s = STFT(x, step, window) part = Gather<axis=3>(s, one) up = Greater(part, zero) y = Where(up, part, less) }"""
+    weights = {"step": 5, "one": 1, "zero": np.float32(0), "less": np.float32(-1)}
+    proto = model(text, window=np.hanning(21)[:20].astype("f"), **weights)
+    assert prepare(proto).status == "ready"
+    plant("Gather", lambda node, op: None if node.rules else op.Add(op.Gather(*node, axis=3), 1e-3))
+    assert prepare(proto).status == "mismatch"

@@ -143,8 +143,20 @@ def with_rounding_errors(
                 if arithmetic != "float32" or node[index].tensor is None:  # float32 leaves weights as they are.
                     node.set_input(index, _rounded(edit.before(node), node[index], bits, random))
             if node.op in _INEXACT and _is_rounded(value := node.output):
-                edit.replace(value, _rounded(edit.after(value), value, result_bits, random))
+                rounding = _rounded_spectrum if node.op in ("DFT", "STFT") else _rounded
+                edit.replace(value, rounding(edit.after(value), value, result_bits, random))
     return twin
+
+
+def _rounded_spectrum(place: Place, value: Value, bits: int, random: np.random.Generator) -> Value:
+    """Round each bin as if it were as large as its whole spectrum, since a small bin is a difference of such terms."""
+    assert value.node
+    given = value.node.optional(2) if value.node.op == "DFT" else None
+    axis = -2 if given is None or given.const is None else int(given.const.item())
+    norm = place.add("ReduceL2", value, [axis, -1], keepdims=1)
+    lifted = place.add_like(value, "Add", value, norm)
+    error = place.add("Sub", _rounded(place, lifted, bits, random), lifted)
+    return place.add_like(value, "Add", value, error)
 
 
 def _rounded_operands(node: Node, bits: int, special: dict[str, int]) -> dict[int, int]:
