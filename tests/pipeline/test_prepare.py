@@ -76,7 +76,8 @@ def test_a_fault_that_names_no_node_is_narrowed_down(prepare, monkeypatch, tmp_p
     monkeypatch.setattr("trtready.target.Target.refusals", lambda self, node: ())
     lines = [f"v{i + 1} = Sin(v{i})" for i in range(12)]
     lines[7] = "[sort] v8, order = TopK(v7, k)"
-    report = prepare(model(f"(float[6000] v0) => (float[] v12) {{ {' '.join(lines)} }}", k=[5000]), verify=False)
+    proto = model(f"(float[6000] v0) => (float[] v12) {{ {' '.join(lines)} }}", k=[5000])
+    report = prepare(proto, verify=False, skip_rule="long_top_k")
     assert (report.status, [blocker.node for blocker in report.blockers]) == ("blocked", ["sort"])
     assert len(onnx.load(tmp_path / "out/repro/model.onnx").graph.node) == 1
 
