@@ -1,12 +1,12 @@
 """Resize and GridSample in forms that TensorRT lacks."""
 
-import itertools
 from functools import reduce
 from typing import Any
 
 from trtready.graph import Node, Value, dtypes
 from trtready.repairs.shared import clamped, operands, single, size, trailing
 from trtready.repairs.shared.integers import limits
+from trtready.repairs.shared.rounding import lost_in_sum, minus_product
 from trtready.repairs.shared.windows import inside, taps
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, rule
@@ -131,21 +131,10 @@ def _rounded_once(op: Ops, dividend: Value, divisor: Value, offset: Value) -> Va
     That is good to about 1e-14, so a position that near to a tie may still be rounded the other way.
     """
     quotient = op.Div(dividend, divisor)
-    remainder = dividend
-    for a, b in itertools.product(_halves(op, quotient), _halves(op, divisor)):
-        remainder = op.Sub(remainder, op.Mul(a, b))
+    remainder = minus_product(op, dividend, quotient, divisor)
     position = op.Sub(quotient, 0.5)
     total = op.Add(position, offset)
-    taken = op.Sub(total, position)
-    lost = op.Add(op.Sub(position, op.Sub(total, taken)), op.Sub(offset, taken))
-    return op.Add(total, op.Add(lost, op.Div(remainder, divisor)))
-
-
-def _halves(op: Ops, x: Value) -> tuple[Value, Value]:
-    """Split a float32 into two of 12 bits each, whose products are exact (Veltkamp's splitting)."""
-    spread = op.Mul(x, 2**12 + 1)
-    high = op.Sub(spread, op.Sub(spread, x))
-    return high, op.Sub(x, high)
+    return op.Add(total, op.Add(lost_in_sum(op, position, offset, total), op.Div(remainder, divisor)))
 
 
 def _nearest(op: Ops, sources: Value, attrs: dict[str, Any]) -> Value:
