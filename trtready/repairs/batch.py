@@ -13,7 +13,7 @@ def baked_batch(node: Node, op: Ops) -> Value | None:
     """A Reshape's target holds the batch size of the export, though the input's batch is dynamic.
 
     The target takes the real batch size. A target with a -1 runs at any batch, so it is changed only under
-    `--dynamic-batch`, or when the model would otherwise run at one batch size only or lose an output's batch.
+    `--dynamic-batch`, or when the original runs at one batch size only.
     The result is checked by running a batch, and its rows one by one through the original.
     """
     x, items, settings = node[0], node[1].items, op.settings

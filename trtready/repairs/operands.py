@@ -6,6 +6,7 @@ from trtready.graph import Graph, Model, Node, Value, dims, dtypes
 from trtready.graph.dtypes import PLAIN
 from trtready.graph.load import claim_of
 from trtready.graph.operators import names
+from trtready.repairs.shared.squeezing import axes_to_squeeze
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Phase, model_rule, rule
 from trtready.shapes.bodies import slot_of
@@ -210,12 +211,13 @@ def misshapen_operand(node: Node, op: Ops) -> Value | list[Value] | None:
 def squeeze_without_axes(node: Node, op: Ops) -> Value | None:
     """A Squeeze has no axes, so its rank would change whenever a dynamic size happens to be 1.
 
-    An engine's ranks are fixed. The axes that are always 1 are dropped, and dynamic ones stay.
+    An engine's ranks are fixed. The axes that are 1 throughout the profiles are dropped, and the others stay.
+    If a size is 1 in some runs only, and the model computes something else there, it is blocked.
     """
     x, given = node[0], node.optional(1)
     if (given is not None and given.sizes != (0,)) or x.shape is None or x.sizes is not None:
         return None
-    axes = [axis for axis, dim in enumerate(x.dims) if dim == 1]
+    axes = axes_to_squeeze(node, op)
     return op.Squeeze(x, axes) if axes else x
 
 

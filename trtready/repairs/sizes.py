@@ -17,6 +17,7 @@ from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Phase, model_rule, rule
 from trtready.target import selection
 
+_HALF_MANTISSA = 2**12
 _ONE_FOR_EACH_AXIS = ("dilations", "kernel_shape", "output_shape", "strides")
 _SIZE_ARITHMETIC = names("Add Cast Concat Div Gather Max Min Mul Neg Reshape Slice Split Squeeze Sub Unsqueeze")
 
@@ -46,8 +47,27 @@ def data_sized_float_range(node: Node, op: Ops) -> Value | None:
     start, end, step = map(op.scalar, node)
     if start.dtype not in dtypes.FLOATS or not makes_data_size(node):
         return None
-    count = op.cast(op.Ceil(op.Div(op.Sub(end, start), step)), dtypes.INT64)
-    return op.Add(op.Mul(op.cast(op.arange(count), start.dtype), step), start)
+    span = op.Sub(end, start)
+    count = _exact_count(op, span, step) if start.dtype == dtypes.FLOAT else op.Ceil(op.Div(span, step))
+    return op.Add(op.Mul(op.cast(op.arange(op.cast(count, dtypes.INT64)), start.dtype), step), start)
+
+
+def _exact_count(op: Ops, span: Value, step: Value) -> Value:
+    """Return `ceil(span / step)` as ONNX Runtime has it, which divides float32 numbers in float64.
+
+    In float32, 1.2 / 0.1 rounds to 12, though it is a little more. So the count is the nearest whole number, and one
+    more if that many steps fall short. Both factors are split into halves of 12 bits, whose products are exact.
+    """
+    nearest = op.Round(op.Div(span, step))
+    thousands = op.Mul(op.Floor(op.Mul(nearest, 1 / _HALF_MANTISSA)), _HALF_MANTISSA)
+    spread = op.Mul(step, _HALF_MANTISSA + 1)
+    coarse = op.Sub(spread, op.Sub(spread, step))
+    rest = span
+    for count in (thousands, op.Sub(nearest, thousands)):
+        for length in (coarse, op.Sub(step, coarse)):
+            rest = op.Sub(rest, op.Mul(count, length))
+    falls_short = op.Greater(op.Mul(rest, op.Sign(step)), 0)
+    return op.Add(nearest, op.cast(falls_short, dtypes.FLOAT))
 
 
 @model_rule(kind="exact", phase=Phase.SIZES)

@@ -28,6 +28,8 @@ from trtready.shapes.solver import ShapeError, Solver
 from trtready.target.operands import ill_typed
 
 _DEEPEST_REWRITE = 40
+_MOST_REPEATS = 4
+"""How often one rule may nest on the same If or Loop. Each time may multiply the size of its bodies."""
 _MOST_SWEEPS = 32
 """A sweep is repeated only for what a later node taught about an earlier one. Real models need a few."""
 _SKETCH_NODES = 12
@@ -61,6 +63,10 @@ class Driver:
         """Whether a Reshape was met that only `Settings.free_every_batch` would change."""
         self.phase = Phase.MEND
         self._scope = Scope()
+        self._attempts: list[tuple[str, str, tuple[str, str], int]] = []
+        """For each node in hand: the rule's name, the node's operator and origin, and the depth of its graph."""
+        self._is_circling = False
+        """Whether repairs have nested too deep. None is tried until the outermost one has returned."""
         self._made = 0
         self._changed = False
         self._model_rules = [rule for rule in settings.rules if rule.on_model]
@@ -150,6 +156,10 @@ class Driver:
         else:
             place.rules += (rule,)
             self.uses.append(Use(rule, place.origin[0], place, after))
+
+    def is_redoing(self, node: Node) -> bool:
+        """Whether the running rule is also at work further out, on a node of the same kind, origin and depth."""
+        return self._attempts.count((self.active[-1], node.op, node.origin, self.solver.depth)) > 1
 
     def _select(self, wanted: Callable[[Phase], bool]) -> Lookup:
         return Lookup([rule for rule in self._node_rules if wanted(rule.phase)])
@@ -334,10 +344,18 @@ class Driver:
         """Run a rule or another rewrite, and return its replacement. One with a name is recorded if it gives any."""
         scope = self._scope
         start, uses, made = len(scope.nodes), len(self.uses), self._made
-        if len(self._in_hand) > _DEEPEST_REWRITE:
+        attempt = name, node.op, node.origin, self.solver.depth
+        is_too_deep = len(self._in_hand) > _DEEPEST_REWRITE
+        is_copying_bodies = bool(name and node.attrs and node.subgraphs)
+        if is_too_deep or (is_copying_bodies and self._attempts.count(attempt) >= _MOST_REPEATS):
+            self._is_circling = True
+        elif not self._in_hand:
+            self._is_circling = False
+        if is_too_deep or (name and self._is_circling):
             node.declined = "the repairs for this node go round in a circle", ""
             return None
         self._in_hand.append(node)
+        self._attempts.append(attempt)
         if name:
             self.active.append(name)
         result = None
@@ -358,6 +376,7 @@ class Driver:
                 self._note_bug(node, f"the repair {name}", error)
         finally:
             self._in_hand.pop()
+            self._attempts.pop()
             if name:
                 self.active.pop()
         self._changed |= made != self._made

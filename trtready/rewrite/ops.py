@@ -170,6 +170,10 @@ class Ops:
         """The name of the rule in hand."""
         return self._driver.active[-1]
 
+    def is_redoing(self, node: Node) -> bool:
+        """Whether the rule in hand has met the node that it is itself making, and so would go round in a circle."""
+        return self._driver.is_redoing(node)
+
     def editor(self) -> Editor:
         """For a model rule: return an editor whose new nodes are put down to the rule."""
         return Editor(self.model, self.rule)

@@ -1,6 +1,7 @@
 """What the operators demand of sizes. A demand in the main graph holds in every run, so it is learned."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from trtready.graph import Node, Value, dims
@@ -32,6 +33,17 @@ class Solver:
         self.demands: dict[Demand, tuple[str, str]] = {}
         self.ties: dict[tuple[Dim, Dim], None] = {}
         self.may_be_empty: set[Symbol] = set()
+        self._learns = True
+
+    @contextmanager
+    def without_learning(self) -> Iterator[None]:
+        """Infer nodes that may never run: nothing that they demand becomes a fact, a tie or a limit on profiles."""
+        saved = self._learns, self.depth, self.node, self.ties
+        self._learns, self.depth, self.ties = False, self.depth + 1, {}
+        try:
+            yield
+        finally:
+            self._learns, self.depth, self.node, self.ties = saved
 
     def fresh(self, origin: Origin, low: Bound = 0, high: "Dim | float" = INFINITY) -> Dim:
         if low == high:
@@ -73,7 +85,7 @@ class Solver:
     def learn_equal(self, a: Dim, b: Dim) -> None:
         """Solve for the youngest symbol that stands alone in the equation, if there is one."""
         gap = dims.resolve(a - b)
-        if isinstance(gap, int):
+        if isinstance(gap, int) or not self._learns:
             return
         solutions = []
         for symbol in reversed(dims.symbols_of(gap)):
@@ -143,7 +155,7 @@ class Solver:
 
     def _bound(self, gap: Dim) -> None:
         """Learn from `gap >= 0`."""
-        if isinstance(gap, int) or len(gap.symbols) != 1:
+        if isinstance(gap, int) or len(gap.symbols) != 1 or not self._learns:
             return
         (symbol,) = gap.symbols
         split = dims.linear_in(gap, symbol)

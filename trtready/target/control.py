@@ -27,6 +27,13 @@ def branch_ranks(node: Node) -> bool:
     return any(a.shape is not None and b.shape is not None and a.rank != b.rank for a, b in pairs)
 
 
+@limit("Squeeze", hint="Give the Squeeze its axes in the export.")
+def changing_rank(node: Node) -> bool:
+    """This Squeeze has no axes, so its rank changes with a dynamic size, and a tensor of an engine has one rank."""
+    given = node.optional(1)
+    return (given is None or given.sizes == (0,)) and node[0].shape is not None and node.output.shape is None
+
+
 @limit("If", hint="Move that step out of the branch in the export.")
 def data_size_in_branch(node: Node) -> bool:
     """Inside a branch, TensorRT cannot build a size that depends on the data."""

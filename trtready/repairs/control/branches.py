@@ -12,7 +12,7 @@ from trtready.graph.dims import Dim
 from trtready.graph.walk import reads
 from trtready.repairs.control.padding import Padding
 from trtready.repairs.shared import part, reshaped
-from trtready.repairs.shared.measuring import Ruler
+from trtready.repairs.shared.measuring import Ruler, within_profiles
 from trtready.repairs.shared.safety import cannot_fail
 from trtready.rewrite.ops import Body, Ops
 from trtready.rewrite.rule import Decline, Phase, rule
@@ -31,6 +31,7 @@ _SAYS_EMPTY: dict[tuple[object, ...], bool] = {
     ("Less", 1): True,
     ("LessOrEqual", 0): True,
 }
+"""Tests of a count against a constant, which comes first if "flipped", and whether they hold when the count is 0."""
 
 
 @rule("If", kind="exact", phase=Phase.PATTERN)
@@ -42,12 +43,7 @@ def branch_never_taken(node: Node, op: Ops) -> list[Value] | None:
     test = node[0].made_by("Equal")
     if test is None or not control.branch_ranks.test(node) or not (test[0].items and test[1].items):
         return None
-    gap = dims.resolve(test[0].items[0] - test[1].items[0])
-    ranges = {symbol: op.settings.ranges.get(symbol) for symbol in dims.symbols_of(gap)}
-    within = {
-        s: ends[0] if ends[0] == ends[1] else op.solver.fresh("shape", *ends) for s, ends in ranges.items() if ends
-    }
-    gap = dims.substitute(gap, within)
+    gap = within_profiles(op, test[0].items[0] - test[1].items[0])
     if gap != 0 and not dims.differ(gap, 0):
         return None
     op.note("An If was decided from the ranges that were given, so the prepared model is right only within them.")
@@ -64,25 +60,26 @@ def guard_around_empty(node: Node, op: Ops) -> list[Value] | None:
     if not control.data_size_in_branch.test(node) or (test := _emptiness(node[0])) is None:
         return None
     count, then_is_empty = test
-    skipping, working = branches(node)[:: 1 if then_is_empty else -1]
+    then, otherwise = branches(node)
+    skipping, working = (then, otherwise) if then_is_empty else (otherwise, then)
 
     def is_zero(dim: Dim) -> bool:
         return dims.at_least(count, dims.resolve(dim))
 
-    def agree(a: Value, b: Value) -> bool:
-        pairs = list(zip(a.dims, b.dims, strict=a.rank == b.rank))
-        empty = [is_zero(x) and is_zero(y) for x, y in pairs]
-        return (
-            a.rank == b.rank and any(empty) and all(x == y or both for (x, y), both in zip(pairs, empty, strict=True))
-        )
+    def both_empty(a: Value, b: Value) -> bool:
+        """Whether two results have the same shape, with no elements, when the count is 0."""
+        if a.rank != b.rank:
+            return False
+        empty = [is_zero(x) and is_zero(y) for x, y in zip(a.dims, b.dims, strict=True)]
+        return any(empty) and all(x == y or both for x, y, both in zip(a.dims, b.dims, empty, strict=True))
 
-    if not cannot_fail(working, is_zero) or control.branch_ranks.test(node):
+    if control.branch_ranks.test(node) or not cannot_fail(op, working.nodes, is_zero):
         return None
     results = op.inline(working)
-    if all(map(agree, skipping.outputs, working.outputs)):
+    if all(map(both_empty, skipping.outputs, results)):
         return results
-    bodies: list[Body] = [partial(op.inline, skipping), lambda: results]
-    return op.branch(node[0], *bodies[:: 1 if then_is_empty else -1])
+    skip = partial(op.inline, skipping)
+    return op.branch(node[0], skip, lambda: results) if then_is_empty else op.branch(node[0], lambda: results, skip)
 
 
 def _emptiness(condition: Value) -> tuple[Dim, bool] | None:
@@ -109,7 +106,7 @@ def data_size_in_branch(node: Node, op: Ops) -> list[Value] | None:
     if not control.data_size_in_branch.test(node) or control.branch_ranks.test(node):
         return None
     hoisted = [control.has_data_size(graph) for graph in branches(node)]
-    if not all(cannot_fail(graph) for graph, moves in zip(branches(node), hoisted, strict=True) if moves):
+    if not all(cannot_fail(op, graph.nodes) for graph, moves in zip(branches(node), hoisted, strict=True) if moves):
         return None
     bodies: list[Body] = [
         partial(list, op.inline(graph)) if moves else partial(op.inline, graph)
@@ -134,6 +131,8 @@ def data_size_kept_in_branch(node: Node, op: Ops) -> list[Value]:
 
     if control.branch_ranks.test(node):
         raise Decline("its branches differ in rank")
+    if op.is_redoing(node):
+        raise Decline("padding its tensors leaves a size that depends on the data")
     found = op.branch(node[0], *(partial(padded, graph) for graph in branches(node)))
     results = found[: len(found) // 2]
     for index, (a, b) in enumerate(zip(*(graph.outputs for graph in branches(node)), strict=True)):
@@ -149,6 +148,8 @@ def branch_sizes_differ(node: Node, op: Ops) -> list[Value]:
 
     A decoder that is merged with its cached form has such an If.
     """
+    if op.is_redoing(node):
+        raise Decline("its results still differ in that way when they are flat")
     pairs, ruler = list(zip(*(graph.outputs for graph in branches(node)), strict=True)), Ruler(op, reads(node))
     odd = [index for index, pair in enumerate(pairs) if control.is_partly_equal(*pair)]
 
@@ -218,6 +219,7 @@ def branches_disagree(node: Node, op: Ops) -> list[Value] | None:
 
 
 def _disagrees(value: Value) -> bool:
+    """Whether an If gives this value as a container, in two ranks, or as two shape vectors of different lengths."""
     node = value.node
     if node is None or node.op != "If" or node.fault:
         return False

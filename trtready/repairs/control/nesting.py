@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from trtready.graph import Graph, Node, Value, dims, dtypes
 from trtready.graph.clone import copy_graph, copy_node
-from trtready.graph.control import branches, scan_outputs
+from trtready.graph.control import branches, runs_to_the_end, scan_outputs, trip_count
+from trtready.graph.data_sizes import from_contents
 from trtready.graph.dims import Dim
 from trtready.graph.operators import names
 from trtready.graph.walk import reads
@@ -13,6 +14,7 @@ from trtready.repairs.shared.measuring import Ruler
 from trtready.repairs.shared.safety import cannot_fail
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
+from trtready.shapes.operators.control import surely_positive
 from trtready.target import control
 
 _COSTLY = names("Conv ConvTranspose Gemm MatMul")
@@ -41,14 +43,44 @@ def nested_control(node: Node, op: Ops) -> list[Value]:
     return _Row(op, node).choose(node, None)
 
 
+@rule("If", kind="exact", phase=Phase.PATTERN)
+def growing_loop_in_branch(node: Node, op: Ops) -> list[Value] | None:
+    """A branch holds a Loop whose shapes change, for a count of passes that depends on data. The Loop leaves the If.
+
+    Its results have sizes that depend on data, which TensorRT cannot build in a branch.
+    It makes no pass unless the branch is taken.
+    """
+    if control.branch_ranks.test(node) or op.is_redoing(node) or not _holds_growing_loop(node):
+        return None
+    if any(value.container for graph in branches(node) for inner in graph.walk() for value in inner.outputs):
+        return None
+    return _Row(op, node).choose(node, None)
+
+
+def _holds_growing_loop(node: Node) -> bool:
+    for inner in (inner for graph in branches(node) for inner in graph.nodes):
+        if inner.op == "Loop" and not inner.fault and not scan_outputs(inner) and control.changing_shapes.test(inner):
+            trips = trip_count(inner)
+            if trips is None or from_contents(trips) or not runs_to_the_end(inner):
+                return True
+    return False
+
+
 class _Row:
+    """Writes a nest of Ifs and Loops as a row of them. `taken` is always the condition under which a part runs."""
+
     def __init__(self, op: Ops, root: Node) -> None:
         self.op, self.ruler, self.depth = op, Ruler(op, reads(root)), op.solver.depth
         self.known: dict[Value, Value] = {}
+        """What stands in the row for each value of the nest. Where its branch is not taken, it holds anything."""
 
     def choose(self, node: Node, taken: Value | None) -> list[Value]:
+        """Write out both branches of an If, and return a choice between their results."""
         op = self.op
-        test = op.scalar(self.known.get(node[0], node[0]))
+        condition = self.known.get(node[0], node[0])
+        if taken is not None and condition.sizes is None:
+            raise Decline("an inner condition may not be one element where its branch is not taken")
+        test = op.scalar(condition)
         then, otherwise = (
             self._branch(graph, side if taken is None else op.And(taken, side))
             for graph, side in zip(branches(node), (test, op.Not(test)), strict=True)
@@ -77,10 +109,11 @@ class _Row:
         return self.op.emit(twin)
 
     def _place(self, stretch: list[Node], taken: Value) -> None:
+        """Write nodes that hold no control flow: as they are if that is cheap and safe, and else in an If."""
         op, inside = self.op, set(stretch)
         read = [value for node in stretch for value in node]
         cheap = all(node.op not in _COSTLY for node in stretch) and all(map(self._is_outer, (v.dims for v in read)))
-        if cheap and cannot_fail(Graph((), stretch)):
+        if cheap and cannot_fail(op, stretch, operands=self.known):
             self._copy(stretch, self.known)
             return
         needed = [value for node in stretch for value in node.outputs if not inside.issuperset(value.consumers())]
@@ -92,12 +125,17 @@ class _Row:
             return [known[value] for value in results]
 
         def zeros() -> list[Value]:
-            shapes = ([dim if self._is_outer([dim]) else 1 for dim in value.dims] for value in results)
-            return [op.full(self.ruler.shape(shape), 0, v.dtype) for shape, v in zip(shapes, results, strict=True)]
+            return [op.full(self.ruler.shape(map(self._idle_size, v.dims)), 0, v.dtype) for v in results]
 
         self.known.update(zip(results, op.branch(taken, work, zeros) if results else (), strict=True))
         for value in sizes:
             self.known[value] = op.cast(op.Reshape(self.ruler.shape(value.items or ()), list(value.dims)), value.dtype)
+
+    def _idle_size(self, dim: Dim) -> Dim:
+        """The size of a stand-in for a result. `length - 3` may be negative where its branch is not taken."""
+        if not self._is_outer([dim]):
+            return 1
+        return dim if surely_positive(dim, self.op.solver) else dims.maximum(dim, 0)
 
     def _copy(self, stretch: list[Node], known: dict[Value, Value]) -> dict[Value, Value]:
         for node in stretch:
@@ -105,4 +143,5 @@ class _Row:
         return known
 
     def _is_outer(self, sizes: Iterable[Dim]) -> bool:
+        """Whether the sizes mean something outside the nest."""
         return all(symbol.depth <= self.depth for dim in sizes for symbol in dims.symbols_of(dims.resolve(dim)))

@@ -77,6 +77,16 @@ class Ruler:
         return reduce(combine[atom.kind], map(self, atom.args))
 
 
+def within_profiles(op: Ops, dim: Dim) -> Dim:
+    """Return a stand-in for a size, whose bounds hold for the ranges that the user gave. It serves for proofs only."""
+    dim = dims.resolve(dim)
+    ranges = {symbol: op.settings.ranges[symbol] for symbol in dims.symbols_of(dim) if symbol in op.settings.ranges}
+    try:
+        return dims.substitute(dim, {symbol: op.solver.fresh("shape", *ends) for symbol, ends in ranges.items()})
+    except ZeroDivisionError:
+        return dim
+
+
 def upper_bound(dim: Dim, is_loose: Callable[[Symbol], bool], known: dict[Dim, Dim]) -> Dim | None:
     """A size that `dim` never exceeds and that has no loose symbol, if there is one. `known` holds some already."""
 

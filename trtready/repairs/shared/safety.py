@@ -1,20 +1,22 @@
 """Whether the nodes of a branch can run without an error even when the branch is not taken."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
-from trtready.graph import Graph, Node, Value, dims, dtypes
+from trtready.graph import Node, Value, dims, dtypes
+from trtready.graph.clone import copy_node
 from trtready.graph.dims import Dim
 from trtready.graph.operators import names
+from trtready.repairs.shared.measuring import upper_bound
+from trtready.rewrite.ops import Ops
+from trtready.shapes.infer import infer
 
 ELEMENTWISE = names(
     "Abs Add And Atan Cast Ceil Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish "
     "Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow Reciprocal Relu "
     "Round Selu Sigmoid Sign Sin Softplus Softsign Sqrt Sub Sum Tan Tanh Where Xor"
 )
-_NEVER_FAIL = names(
-    "Compress CumSum Flatten LayerNormalization LogSoftmax NonZero Range ReduceL1 ReduceL2 ReduceMax "
-    "ReduceMean ReduceMin ReduceProd ReduceSum Shape Size Slice Softmax Transpose Unique Unsqueeze"
-)
+_NEVER_FAIL = names("Compress Flatten LogSoftmax NonZero Shape Size Softmax Transpose Unique")
+_TAKE_AXES = names("CumSum ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Unsqueeze")
 _KEEP_ELEMENTS = names("Cast Flatten Gather Reshape Slice Squeeze Transpose Unsqueeze")
 
 
@@ -23,22 +25,45 @@ def divides_by_data(node: Node) -> bool:
     return node.op in ("Div", "Mod") and node[1].dtype in dtypes.INTEGERS and 0 in (node[1].ints or [0])
 
 
-def cannot_fail(branch: Graph, is_zero: Callable[[Dim], bool] = lambda dim: dim == 0) -> bool:
-    """Whether a branch can safely run when it is not taken. `is_zero` says which sizes are 0 then."""
-    return all(
-        node.inputs
-        and not node.fault
-        and all(v.shape is not None for v in (*node, *node.outputs))
-        and _is_safe(node, is_zero)
-        for node in branch.nodes
-    )
+def cannot_fail(
+    op: Ops,
+    nodes: Sequence[Node],
+    is_zero: Callable[[Dim], bool] = lambda dim: dim == 0,
+    operands: Mapping[Value, Value] | None = None,
+) -> bool:
+    """Whether the nodes of a branch can run when it is not taken.
+
+    `is_zero` says which sizes are 0 then, and `operands` maps values that the nodes read to those that they will read.
+    The nodes' own facts are of no use here, since they include what the nodes demand: after `hits[0]`, there is a hit.
+    So copies are inferred afresh, and teach the solver nothing.
+    """
+    known, copies = dict(operands or {}), []
+    try:
+        with op.solver.without_learning():
+            for node in nodes:
+                if not node.inputs or node.subgraphs or node.fault:
+                    return False
+                copy = copy_node(node, known)
+                copies.append(copy)
+                known.update(zip(node.outputs, copy.outputs, strict=True))
+                infer(copy, op.solver, op.model)
+                has_ranks = all(value.shape is not None for value in (*copy, *copy.outputs))
+                if copy.fault or not has_ranks or not _is_safe(copy, is_zero):
+                    return False
+        return True
+    finally:
+        for copy in copies:
+            copy.discard()
 
 
 def _is_safe(node: Node, is_zero: Callable[[Dim], bool]) -> bool:
+    """Whether what is known of the operands proves that the node runs."""
     x, shape = node[0], node.output.dims
-    nothing = any(map(is_zero, shape))
+    gives_nothing = any(map(is_zero, shape))
     if node.op in ELEMENTWISE:
-        return (nothing or not divides_by_data(node)) and all(_broadcasts(value, shape) for value in node)
+        return (gives_nothing or not divides_by_data(node)) and all(_broadcasts(value, shape) for value in node)
+    if node.op in _TAKE_AXES:
+        return _is_constant(node.optional(1))
     match node.op:
         case "Concat":
             axis = node.attrs["axis"] % x.rank
@@ -47,46 +72,75 @@ def _is_safe(node: Node, is_zero: Callable[[Dim], bool]) -> bool:
             return any(map(is_zero, node[1].dims)) or _lies_below(node[1], x.dims[node.attrs.get("axis", 0)])
         case "GatherND":
             turn = node[1].made_by("Transpose")
-            hits = turn and turn[0].made_by("NonZero")
+            hits = turn and turn.attrs.get("perm") in (None, (1, 0)) and turn[0].made_by("NonZero")
             return bool(hits and hits[0].dims == x.dims[: hits[0].rank]) and not node.attrs.get("batch_dims")
         case "TopK":
-            return dims.at_least(x.dims[node.attrs.get("axis", -1)], shape[node.attrs.get("axis", -1)]) and all(
-                dims.at_least(k, 0) for k in node[1].items or (-1,)
-            )
+            length, counts = x.dims[node.attrs.get("axis", -1)], node[1].items
+            return counts is not None and all(dims.at_least(k, 0) and dims.at_least(length, k) for k in counts)
+        case "Slice":
+            return _is_constant(node.optional(3)) and _is_constant(node.optional(4))
         case "Squeeze":
-            return len(node.inputs) > 1 and all(x.dims[axis] == 1 for axis in node[1].ints or ())
+            axes = node[1].ints if node.optional(1) else None
+            return axes is not None and all(x.dims[axis] == 1 for axis in axes)
         case "Split":
-            return isinstance(x.dims[node.attrs.get("axis", 0)], int) and not any(v.from_data for v in list(node)[1:])
+            return isinstance(x.dims[node.attrs.get("axis", 0)], int) and _is_constant(node.optional(1))
         case "Reshape":
             target = node[1].ints
             return target is not None and 0 not in target and dims.product(x.dims) == dims.product(shape)
         case "ConstantOfShape" | "Expand":
-            sizes = node[-1].items or (-1,)
-            return all(dims.at_least(n, 0) for n in sizes) and (node.op != "Expand" or _broadcasts(x, shape))
+            sizes = node[-1].items
+            if sizes is None or not all(dims.at_least(size, 0) and _is_bounded(size) for size in sizes):
+                return False
+            return node.op != "Expand" or (_broadcasts(x, shape) and _sizes_broadcast(sizes, shape))
+        case "Range":
+            return _is_constant(node[2]) and _is_bounded(shape[0])
         case "MatMul" | "Gemm":
-            return node[1].tensor is not None and isinstance(x.dims[-1], int) and not node.attrs.get("transA")
+            weights, bias = node[1], node.optional(2)
+            fits = weights.tensor is not None and weights.rank <= 2 and isinstance(x.dims[-1], int)
+            return fits and not node.attrs.get("transA") and (bias is None or _broadcasts(bias, shape))
+        case "LayerNormalization":
+            sizes = x.dims[node.attrs.get("axis", -1) :]
+            return all(isinstance(size, int) for size in sizes) and _has_static_weights(node)
         case "Conv" | "ConvTranspose" | "BatchNormalization" | "GlobalAveragePool" | "MaxPool" | "AveragePool":
-            return all(isinstance(dim, int) for dim in x.dims[1:])
+            return all(isinstance(dim, int) for dim in x.dims[1:]) and _has_static_weights(node)
         case "ArgMax" | "ArgMin":
             return dims.at_least(x.dims[node.attrs.get("axis", 0)], 1)
         case "NonMaxSuppression":
             return x.dims[:2] == node[1].dims[::2] and x.dims[2] == 4
         case "RoiAlign":
-            return nothing
-    return node.op in _NEVER_FAIL and (node.op != "Range" or node[2].tensor is not None)
+            return gives_nothing
+    return node.op in _NEVER_FAIL
 
 
-def _broadcasts(value: Value, shape: tuple[Dim, ...]) -> bool:
-    return all(dim in (1, other) for dim, other in zip(value.dims[::-1], shape[::-1], strict=False))
+def _is_constant(operand: Value | None) -> bool:
+    """Whether an optional operand is absent or a constant."""
+    return operand is None or operand.tensor is not None
+
+
+def _has_static_weights(node: Node) -> bool:
+    return all(value.sizes is not None for value in list(node)[1:])
+
+
+def _is_bounded(size: Dim) -> bool:
+    """Whether no data can make a size arbitrarily large. A guard may be all that keeps such a tensor within memory."""
+    return upper_bound(size, lambda symbol: symbol.origin == "data", {}) is not None
+
+
+def _broadcasts(value: Value, shape: Sequence[Dim]) -> bool:
+    return _sizes_broadcast(value.dims, shape)
+
+
+def _sizes_broadcast(sizes: Sequence[Dim], shape: Sequence[Dim]) -> bool:
+    return all(size in (1, other) for size, other in zip(sizes[::-1], shape[::-1], strict=False))
 
 
 def _lies_below(indices: Value, length: Dim) -> bool:
     """Whether the indices are constants within the axis, or picks from an axis that is no longer."""
     if indices.tensor is not None:
         return all(dims.at_least(length, max(index + 1, -index)) for index in indices.ints or ())
-    last = None
+    first_reader = None
     while (node := indices.made_by(*_KEEP_ELEMENTS)) is not None:
-        indices, last = node[0], node
+        indices, first_reader = node[0], node
     node = indices.node
     if node is None:
         return False
@@ -94,5 +148,7 @@ def _lies_below(indices: Value, length: Dim) -> bool:
         return dims.at_least(length, node[0].dims[0])
     if node.op == "TopK" and indices is node.outputs[-1]:
         return dims.at_least(length, node[0].dims[node.attrs.get("axis", -1)])
-    boxes = last and last.op == "Gather" and last.attrs.get("axis") == 1 and last[1].ints in ([2], [-1])
-    return node.op == "NonMaxSuppression" and bool(boxes) and dims.at_least(length, node[0].dims[1])
+    if node.op == "NonMaxSuppression" and first_reader is not None and first_reader.op == "Gather":
+        takes_box_indices = first_reader.attrs.get("axis") == 1 and first_reader[1].ints in ([2], [-1])
+        return takes_box_indices and dims.at_least(length, node[0].dims[1])
+    return False
