@@ -43,21 +43,28 @@ class Feed:
 
 
 def read_feeds(
-    paths: Sequence[StrPath], wanted: Mapping[str, Claim], listed: Sequence[str], any_batch: bool = False
+    paths: Sequence[StrPath],
+    wanted: Mapping[str, Claim],
+    listed: Sequence[str],
+    any_batch: bool = False,
+    optional: Mapping[str, Claim] | None = None,
 ) -> list[Feed]:
-    """`listed` names all that the file lists as inputs, weights included, which are passed over.
+    """Read the files as feeds, each of which holds all the `wanted` inputs, and any of the `optional` ones.
 
+    `listed` names all that the model lists as inputs: the rest of them are passed over.
     Where a model has several inputs, files that hold one array each are taken together, by their names.
     """
+    optional = optional or {}
+    by_file_name = any(Path(path).stem in optional and Path(path).suffix in (".npy", ".pb") for path in paths)
     found: list[tuple[str, Arrays]] = []
     singles: Arrays = {}
     for path in map(Path, paths):
         for content in _read(path, list(wanted)):
             if isinstance(content, dict):
                 found.append((path.name, content))
-            elif len(wanted) == 1:
+            elif len(wanted) == 1 and not by_file_name:
                 found.append((path.name, dict.fromkeys(wanted, content)))
-            elif path.stem in wanted and path.stem not in singles:
+            elif (path.stem in wanted or path.stem in optional) and path.stem not in singles:
                 singles[path.stem] = content
             else:
                 raise InputError(
@@ -66,7 +73,11 @@ def read_feeds(
                 )
     if singles:
         found.append((", ".join(singles), singles))
-    return [Feed(label, _fit(label, arrays, wanted, listed, any_batch), real=True) for label, arrays in found]
+    feeds = []
+    for label, arrays in found:
+        claims = {**wanted, **{name: claim for name, claim in optional.items() if name in arrays}}
+        feeds.append(Feed(label, _fit(label, arrays, claims, listed, any_batch), real=True))
+    return feeds
 
 
 def to_polygraphy(arrays: Arrays) -> str:

@@ -29,14 +29,21 @@ class Folded:
     seconds: dict[str, float]
 
 
-def fold_graph(source: Source, options: Options, examples: Sequence[Shapes], settings: Settings) -> Folded:
-    """`examples` are the shapes of the user's inputs."""
+def fold_graph(
+    source: Source, options: Options, examples: Sequence[Shapes], settings: Settings, is_survey: bool = False
+) -> Folded:
+    """`examples` are the shapes of the user's inputs. A survey raises `AllJoined` once every shared name is proven."""
     started = time.perf_counter()
     model = load(source, options.outputs)
     loaded, opset = time.perf_counter(), model.opsets[""]
     solver = Solver(model.space)
     request = read_request(options, list(model.declared))
-    declared = declare_inputs(model, solver, request, examples, options.dynamic_batch, settings.symbolic_batch)
+    declared = declare_inputs(
+        model, solver, request, examples, options.dynamic_batch, settings.symbolic_batch, settings.owners
+    )
+    if is_survey:
+        solver.namesakes.stops_when_joined = True
+        solver.namesakes.check_done()
     settings = replace(
         settings,
         ranges=given_ranges(model, request, declared),

@@ -17,6 +17,7 @@ from trtready.graph.load import load
 from trtready.options import Options
 from trtready.pipeline.batch import fold_with_the_right_batch
 from trtready.pipeline.folding import Folded, fold_graph
+from trtready.pipeline.names import survey_names, with_one_batch
 from trtready.profiles.plan import ProfilePlan, plan_profiles
 from trtready.profiles.readings import readings_of
 from trtready.profiles.request import ENDS, Shapes
@@ -53,9 +54,11 @@ def prepare_graph(source: Source, options: Options, target: Target, feeds: Seque
 
     def fold(free_every_batch: bool, symbolic_batch: bool) -> Folded:
         settings = Settings(target, rules=rules, free_every_batch=free_every_batch, symbolic_batch=symbolic_batch)
+        settings.owners = with_one_batch(owners, source) if free_every_batch else owners
         return fold_graph(source, options, examples, settings)
 
     with collector_paused():
+        owners = survey_names(source, options, examples, Settings(target, rules=rules))
         folded = fold_with_the_right_batch(fold, options.dynamic_batch)
         model, driver, started = folded.model, folded.driver, time.perf_counter()
         # A wrong name in --rtol or --atol is refused before the long work.

@@ -69,14 +69,15 @@ def weight_files(source: Source, versions: Versions) -> list[Path]:
 
 
 def user_feeds(source: Source, options: Options) -> list[Feed]:
-    """The real inputs from --inputs, in the model's own types."""
+    """The real inputs from --inputs, in the model's own types. One that has a default is there only if it is given."""
     if not options.inputs:
         return []
     graph = source.proto.graph
     constants = {tensor.name for tensor in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
     infos = load(source, options.outputs).declared.values() if options.outputs else graph.input
     wanted: dict[str, Claim] = {info.name: claim_of(info.type) for info in infos if info.name not in constants}
-    return read_feeds(options.inputs, wanted, [info.name for info in graph.input], options.dynamic_batch)
+    optional = {info.name: claim_of(info.type) for info in graph.input if info.name in constants}
+    return read_feeds(options.inputs, wanted, [info.name for info in graph.input], options.dynamic_batch, optional)
 
 
 def run_surgery(source: Source, script: Path) -> Source:

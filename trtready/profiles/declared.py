@@ -1,8 +1,12 @@
 """Give the inputs their symbols. This is the only place where a dimension's name is believed."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+
+import onnx
 
 from trtready.errors import InputError, choices
 from trtready.graph import Model, Value, dims, dtypes
@@ -14,7 +18,10 @@ from trtready.profiles.request import ENDS, Range, Request, Shapes
 from trtready.shapes.solver import Solver
 
 _PLACEHOLDERS = frozenset({"", "?", "*", "-1", "none", "null", "unknown", "dynamic", "dyn", "any"})
+_CACHE = re.compile(r"past|cache", re.IGNORECASE)
 Stated = list[int | str | None]
+Owners = Mapping[tuple[str, str], str]
+"""For a dimension's name and an input that uses it, the first input whose size by that name is the same."""
 
 
 @dataclass
@@ -28,6 +35,8 @@ class Declared:
     batch: tuple[Dim, int] | None = None
     """The dynamic batch dimension, and the size that the export fixed it at, or 0."""
     notes: list[str] = field(default_factory=list)
+    shared: dict[tuple[str, str], Dim] = field(default_factory=dict)
+    """The size of each named dimension, by that name and the input's."""
 
 
 def declare_inputs(
@@ -37,8 +46,12 @@ def declare_inputs(
     examples: Sequence[Shapes],
     dynamic_batch: bool = False,
     symbolic_batch: bool = False,
+    owners: Owners | None = None,
 ) -> Declared:
-    """Set each input's shape, with a symbol for every dynamic dimension. `examples` are the real inputs' shapes."""
+    """Set each input's shape, with a symbol for every dynamic dimension. `examples` are the real inputs' shapes.
+
+    Inputs that share a name share its symbol, unless `owners` tells them apart.
+    """
     declared = Declared()
     stated = {value.name: _stated(model, value, [*request.shapes, *examples]) for value in model.graph.inputs}
     exported = _free_batch(stated) if dynamic_batch else 0
@@ -48,6 +61,7 @@ def declare_inputs(
     doubted = _doubted(stated, [*asked, *examples], declared)
 
     names = Names({dim for shape in stated.values() for dim in shape or () if isinstance(dim, str)} - doubted)
+    own_names = _own_names(stated, owners or {}, doubted, names)
     shared: dict[str, Dim] = {}
     for value in model.graph.inputs:
         if (shape := stated[value.name]) is None:
@@ -57,7 +71,10 @@ def declare_inputs(
             if isinstance(dim, int):
                 sizes.append(dim)
                 continue
-            name = dim if dim and dim not in doubted else names.claim(f"{value.name}_{axis}")
+            if dim and dim not in doubted:
+                name = own_names.get((dim, value.name), dim)
+            else:
+                name = names.claim(f"{value.name}_{axis}")
             aliases = list(dict.fromkeys([name, dim or name]))
             if name not in shared:
                 size = model.space.symbol("input", name)
@@ -67,6 +84,8 @@ def declare_inputs(
                 stays_symbolic = symbolic_batch and axis == 0
                 shared[name] = fixed[0] if fixed and not stays_symbolic else size
             sizes.append(shared[name])
+            if dim and dim not in doubted:
+                declared.shared[dim, value.name] = shared[name]
             _check_ranges_agree(value.name, axis, aliases, request.profiles, asked)
             _check_examples_fit(value.name, axis, name, shared[name], examples)
         value.shape = model.input_dims[value.name] = tuple(sizes)
@@ -76,10 +95,51 @@ def declare_inputs(
             empty = (dims.as_symbol(d) for d, n in zip(sizes, shapes.get(value.name, ()), strict=False) if n == 0)
             solver.may_be_empty.update(symbol for symbol in empty if symbol)
     _check_names(request, declared, solver)
+    for name in dict.fromkeys(name for name, _ in own_names if name not in request.fixed):
+        solver.namesakes.add(name, declared.named[name])
+        listed = ", ".join(repr(symbol.name) for symbol in declared.named[name])
+        declared.notes.append(f"No operator holds the inputs to one size for {name!r}, so they have {listed}.")
     first = next((value.dims[0] for value in model.graph.inputs if value.shape and (value.rank > 1 or exported)), 0)
     if not isinstance(first, int):
         declared.batch = first, exported
     return declared
+
+
+def every_input_apart(inputs: Iterable[onnx.ValueInfoProto]) -> Owners:
+    """Return owners by which no two inputs share a size, but for a decoder's caches. It is empty if none would anyway.
+
+    The caches of all layers are one step's output, so they have the sizes that their names say.
+    """
+    owners = {}
+    first_caches: dict[str, str] = {}
+    for info in inputs:
+        for dim in claim_of(info.type).shape or ():
+            if isinstance(dim, str) and dim.strip().lower() not in _PLACEHOLDERS:
+                is_cache = _CACHE.search(str(info.name))
+                owners[dim, info.name] = first_caches.setdefault(dim, info.name) if is_cache else info.name
+    groups = Counter(dim for dim, _ in {(dim, owner) for (dim, _), owner in owners.items()})
+    return {key: owner for key, owner in owners.items() if groups[key[0]] > 1}
+
+
+def _own_names(
+    stated: dict[str, Stated | None], owners: Owners, doubted: set[str], names: Names
+) -> dict[tuple[str, str], str]:
+    """Return a name for each group of inputs whose shared name means several sizes: `<its first input>_<axis>`.
+
+    The largest group keeps the shared name, if it has more than one input.
+    """
+    groups: dict[str, dict[str, list[str]]] = {}
+    for (dim, name), owner in owners.items():
+        if dim not in doubted and dim in (stated.get(name) or ()):
+            groups.setdefault(dim, {}).setdefault(owner, []).append(name)
+    found = {}
+    for dim, by_owner in groups.items():
+        largest = max(by_owner.values(), key=len)
+        for members in by_owner.values() if len(by_owner) > 1 else ():
+            axis = (stated[members[0]] or []).index(dim)
+            own = dim if members is largest and len(members) > 1 else names.claim(f"{members[0]}_{axis}")
+            found |= {(dim, name): own for name in members}
+    return found
 
 
 def given_ranges(model: Model, request: Request, declared: Declared) -> dict[Symbol, tuple[int, int]]:

@@ -61,11 +61,13 @@ def plan_profiles(
 ) -> ProfilePlan:
     plan = ProfilePlan(sizing)
     seen = [sizing.point_of(shapes) for shapes in examples]
+    stated = {size: name for (name, _), size in declared.shared.items()}
     roles: dict[Symbol, Range] = {}
     for value in model.graph.inputs:
         for axis, dim in enumerate(model.input_dims.get(value.name, ())):
             if (symbol := dims.as_symbol(dim)) and symbol not in roles:
-                roles[symbol] = _widen(_role(symbol, value, axis), [point[symbol] for point in seen if symbol in point])
+                role = _role(stated.get(dim, symbol.name), value, axis)
+                roles[symbol] = _widen(role, [point[symbol] for point in seen if symbol in point])
     for ranges in request.profiles:
         given = [_given(sizing, request, declared, ranges, end) for end in range(3)]
         plan.proposed += [s.name for s in sizing.symbols if s not in sizing.follows and not all(s in p for p in given)]
@@ -77,9 +79,9 @@ def plan_profiles(
     return plan
 
 
-def _role(symbol: Symbol, value: Value, axis: int) -> Range:
+def _role(name: str, value: Value, axis: int) -> Range:
     """A guess at a dimension's usual range, from its name or else from its place in the input."""
-    name = symbol.name.removeprefix(f"{value.name}_").lower()
+    name = name.removeprefix(f"{value.name}_").lower()
     for pattern, sizes in _BY_WORD:
         if re.search(pattern, name):
             return sizes
@@ -108,7 +110,10 @@ def _given(sizing: Sizing, request: Request, declared: Declared, ranges: dict[st
     for symbol, size in list(point.items()):
         if other := dims.as_symbol(sizing.follows.get(symbol)):
             point.setdefault(other, size)
-    return point
+    # A size that is given for one input serves for the others that use its name, unless they have their own.
+    named = [(name, symbol) for (name, _), dim in declared.shared.items() if (symbol := dims.as_symbol(dim))]
+    by_name = {name: point[symbol] for name, symbol in reversed(named) if symbol in point}
+    return {symbol: by_name[name] for name, symbol in named if name in by_name} | point
 
 
 def _complete(sizing: Sizing, given: list[Point], roles: dict[Symbol, Range]) -> list[Point] | int:

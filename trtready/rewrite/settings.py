@@ -1,6 +1,6 @@
 """What a run of the driver is told."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trtready.graph.dims import Dim, Symbol
@@ -23,6 +23,8 @@ class Settings:
     """The inputs for whose values the user gave a range."""
     ranges: dict[Symbol, tuple[int, int]] = field(default_factory=dict)
     """The least and greatest size over all profiles, for the dimensions that the user gave both for."""
+    owners: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """Which inputs that share a dimension's name share its size, as in `profiles.declared.Owners`. By default, all."""
     batch: tuple[Dim, int] | None = None
     """The dimension that constant Reshape targets may have baked in, with its size at export or 0."""
     free_every_batch: bool = False

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from trtready.graph import Node, Value, dims
 from trtready.graph.dims import INFINITY, Bound, Dim, Expr, Origin, Space, Symbol
+from trtready.shapes.namesakes import Namesakes, is_forced
 
 
 class ShapeError(Exception):
@@ -33,6 +34,7 @@ class Solver:
         self.demands: dict[Demand, tuple[str, str]] = {}
         self.ties: dict[tuple[Dim, Dim], None] = {}
         self.may_be_empty: set[Symbol] = set()
+        self.namesakes = Namesakes()
         self._learns = True
 
     @contextmanager
@@ -73,6 +75,7 @@ class Solver:
         """Demand `a == b`, and return the size."""
         if a == b:
             return a
+        self._join_namesakes(a, b)
         a, b = dims.resolve(a), dims.resolve(b)
         gap = a - b
         if gap != 0 and dims.differ(a, b):
@@ -126,6 +129,8 @@ class Solver:
             return a
         if a == 1:
             return b
+        if self._join_namesakes(a, b):
+            return self.broadcast(dims.resolve(a), dims.resolve(b))
         if dims.differ(a, 1) and dims.differ(b, 1):
             if dims.differ(a, b):
                 raise ShapeError(f"cannot broadcast a size of {a} against one of {b}")
@@ -144,6 +149,26 @@ class Solver:
             return True
         found = dims.symbols_of(dim)
         return bool(found) and all(s.origin != "data" and s not in self.may_be_empty for s in found)
+
+    def _join_namesakes(self, a: Dim, b: Dim) -> bool:
+        """Believe a name that two inputs share, now that their sizes meet. Return whether that taught anything.
+
+        In a subgraph, which may not run, only a batch is believed. Other namesakes are tied, for the profiles' sake.
+        """
+        version = self.space.version
+        for elder, younger in self.namesakes.pairs(a, b) if self._learns else ():
+            is_batch = "batch" in self.namesakes.names[elder].lower()
+            both_free = elder.value is None and younger.value is None
+            if both_free and (is_batch or (not self.depth and is_forced(elder, younger, a, b))):
+                younger.value = dims.lifted(elder)
+                elder.low, elder.high = max(elder.low, younger.low), min(elder.high, younger.high)
+                if younger in self.may_be_empty:
+                    self.may_be_empty.add(elder)
+                self.space.learned()
+                self.namesakes.check_done()
+            else:
+                self.ties[dims.lifted(elder), dims.lifted(younger)] = None
+        return version != self.space.version
 
     def _assign(self, symbol: Symbol, value: Dim) -> None:
         symbol.value = value

@@ -28,7 +28,9 @@ def axes_to_squeeze(node: Node, op: Ops) -> list[int]:
         if _is_sometimes_one(op, shape[axis], sizes[axis]) and _changes_results(node.output, place, len(kept)):
             raise Decline(f"the model computes something else in the runs where its axis {axis} is 1", _HINT)
     if any(shape[axis] != 1 for axis in axes):
-        op.note("A Squeeze took its axes from the ranges that were given, so the prepared model is right only within them.")
+        op.note(
+            "A Squeeze took its axes from the ranges that were given, so the prepared model is right only within them."
+        )
     return axes
 
 

@@ -1,0 +1,75 @@
+"""Inputs that have a default: an initializer that the graph lists as an input too.
+
+Such an input is a constant, as old exporters list every weight that way, unless the user gives it another value.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from trtready.checks.inputs import Feed
+from trtready.graph import dtypes
+from trtready.graph.files import Source
+from trtready.graph.tensor import Tensor
+from trtready.graph.weights import Weights
+from trtready.options import Options
+from trtready.profiles.request import read_request
+
+
+def keep_overridden_inputs(source: Source, options: Options, feeds: Sequence[Feed]) -> tuple[Source, list[Feed]]:
+    """Return the model without the defaults that the user overrides, and feeds for exactly its inputs.
+
+    A feed that leaves such an input out gets the default.
+    """
+    graph = source.proto.graph
+    listed = [info.name for info in graph.input]
+    stored = {tensor.name for tensor in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
+    if stored.isdisjoint(listed):
+        return source, list(feeds)
+    shapes = read_request(options, listed).shapes
+    named = {name for feed in feeds for name in feed.arrays} | {name for end in shapes for name in end}
+    defaults = _defaults(source, named & stored)
+    overridden = {
+        name: default
+        for name, default in defaults.items()
+        if any(_is_other_value(feed, name, default) for feed in feeds)
+        or any(_is_other_shape(end[name], default) for end in shapes if name in end)
+    }
+    constants = stored - overridden.keys()
+    completed = []
+    for feed in feeds:
+        arrays = {name: default.numpy() for name, default in overridden.items()} | feed.arrays
+        completed.append(replace(feed, arrays={n: array for n, array in arrays.items() if n not in constants}))
+    return _without_initializers(source, overridden) if overridden else source, completed
+
+
+def _defaults(source: Source, names: Collection[str]) -> Mapping[str, Tensor]:
+    graph, weights = source.proto.graph, Weights(source.path)
+    dense = {tensor.name: weights.tensor(tensor) for tensor in graph.initializer if tensor.name in names}
+    return dense | {t.values.name: weights.sparse(t) for t in graph.sparse_initializer if t.values.name in names}
+
+
+def _is_other_value(feed: Feed, name: str, default: Tensor) -> bool:
+    if name not in feed.arrays:
+        return False
+    return not np.array_equal(feed.arrays[name], default.numpy(), equal_nan=default.dtype in dtypes.FLOATS)
+
+
+def _is_other_shape(given: list[int], default: Tensor) -> bool:
+    """For a short integer input, the shape options give its values."""
+    if default.dtype in dtypes.INTEGERS and len(default.shape) <= 1 and len(given) == default.size:
+        return given != default.numpy().reshape(-1).tolist()
+    return given != list(default.shape)
+
+
+def _without_initializers(source: Source, names: Collection[str]) -> Source:
+    proto = onnx.ModelProto()
+    proto.CopyFrom(source.proto)
+    dense, sparse = proto.graph.initializer, proto.graph.sparse_initializer
+    for index in reversed([index for index, tensor in enumerate(dense) if tensor.name in names]):
+        del dense[index]
+    for index in reversed([index for index, tensor in enumerate(sparse) if tensor.values.name in names]):
+        del sparse[index]
+    return Source(proto, source.path)
