@@ -1,6 +1,7 @@
 import numpy as np
+import pytest
 
-from tests.support import assert_left_alone, assert_repairs, model, normal, prepared
+from tests.support import assert_left_alone, assert_repairs, assert_same, model, normal, prepared, run
 
 
 def test_a_baked_batch_is_freed():
@@ -13,12 +14,34 @@ def test_a_batch_merged_with_heads_is_freed():
     assert_repairs("baked_batch", proto, {"x": normal(3, 4, 6)}, lambda feed: [feed["x"].reshape(-1, 6)])
 
 
-def test_a_target_with_a_free_size_is_changed_only_if_the_output_would_lose_its_batch():
-    text = "(float[batch,3,4] x) => (float[{},?,4] y) {{ y = Reshape(x, to) }}"
-    assert_left_alone("baked_batch", model(text.format(1), to=[1, -1, 4]))
-    assert_repairs(
-        "baked_batch", model(text.format("batch"), to=[1, -1, 4]), {"x": normal(2, 3, 4)}, lambda f: [f["x"]]
+@pytest.mark.parametrize("declared", [1, "batch"])
+def test_a_target_with_a_free_size_keeps_its_meaning_where_the_original_runs(declared):
+    text = (
+        f"(float[batch,4] x) => (float[{declared},4] y) {{ r = Reshape(x, to)  y = ReduceMean<keepdims=0>(r, axes) }}"
     )
+    x = normal(3, 4)
+    result = assert_left_alone("baked_batch", model(text, to=[1, -1, 4], axes=[1]))
+    assert_same(result.run({"x": x}), [x.mean(0, keepdims=True)])
+
+
+@pytest.mark.parametrize(("frames", "options"), [(4, {}), (5, {"dim": "n=5:10:20"}), (160, {})])
+def test_frames_that_are_stacked_are_no_batch(frames, options):
+    text = "(float[n,8] x) => (float[?,?] y) { r = Reshape(x, clip)  s = Softmax<axis=1>(r)  y = Reshape(s, stacks) }"
+    proto, feed = model(text, clip=[1, -1, 8], stacks=[-1, 8 * frames]), {"x": normal(2 * frames, 8)}
+    assert_same(assert_left_alone("baked_batch", proto, **options).run(feed), run(proto, feed))
+
+
+def test_a_free_size_is_freed_with_a_fixed_target_beside_it():
+    text = "(float[batch,12] x) => (float[batch,?] y) { r = Reshape(x, fixed)  t = Tanh(r)  y = Reshape(t, free) }"
+    proto = model(text, fixed=[1, 3, 4], free=[1, -1])
+    assert_repairs("baked_batch", proto, {"x": normal(3, 12)}, lambda feed: [np.tanh(feed["x"])])
+
+
+@pytest.mark.parametrize("target", [[1, 12], [1, -1]])
+def test_a_batch_that_is_baked_behind_the_second_input_is_freed(target):
+    text = "(float[n,12] a, float[n,3,4] b) => (float[n,24] y) { r = Reshape(b, to)  y = Concat<axis=1>(a, r) }"
+    feed = {"a": normal(3, 12), "b": normal(3, 3, 4)}
+    assert_repairs("baked_batch", model(text, to=target), feed, lambda f: [np.c_[f["a"], f["b"].reshape(3, 12)]])
 
 
 def test_a_batch_beside_computed_sizes_is_freed():

@@ -77,12 +77,6 @@ def test_slopes_that_fit_channels_last_are_left_alone():
     assert_left_alone("channel_slope", model("(float[1,3,3,3] x) => (float y) { y = PRelu(x, s) }", 9, s=normal(3)))
 
 
-def test_a_squeeze_without_axes_keeps_dynamic_ones():
-    text = "(float[{},4,1,1] x) => (float y) {{ y = Squeeze(x) }}"
-    check("squeeze_without_axes", text.format("n"), lambda x: x[..., 0, 0], n=1)
-    assert_left_alone("squeeze_without_axes", model(text.format(1)))
-
-
 def test_a_gemm_on_a_feature_map_flattens_it():
     w = integers(-3, 3, 5, 12).astype("f")
     proto = model("(float[n,3,2,2] x) => (float[n,5] y) { y = Gemm<transB=1>(x, w) }", 9, w=w)

@@ -1,6 +1,7 @@
 """Inputs that have a default: an initializer that the graph lists as an input too.
 
-Such an input is a constant, as old exporters list every weight that way, unless the user gives it another value.
+Such an input is a constant, as old exporters list every weight that way, unless --inputs gives it another value,
+or a shape option names it.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -10,12 +11,13 @@ import numpy as np
 import onnx
 
 from trtready.checks.inputs import Feed
+from trtready.errors import InputError
 from trtready.graph import dtypes
 from trtready.graph.files import Source
 from trtready.graph.tensor import Tensor
 from trtready.graph.weights import Weights
 from trtready.options import Options
-from trtready.profiles.request import read_request
+from trtready.profiles.request import Shapes, read_request
 
 
 def keep_overridden_inputs(source: Source, options: Options, feeds: Sequence[Feed]) -> tuple[Source, list[Feed]]:
@@ -28,14 +30,13 @@ def keep_overridden_inputs(source: Source, options: Options, feeds: Sequence[Fee
     stored = {tensor.name for tensor in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
     if stored.isdisjoint(listed):
         return source, list(feeds)
-    shapes = read_request(options, listed).shapes
+    shapes = _requested_shapes(options, listed, stored)
     named = {name for feed in feeds for name in feed.arrays} | {name for end in shapes for name in end}
     defaults = _defaults(source, named & stored)
     overridden = {
         name: default
         for name, default in defaults.items()
-        if any(_is_other_value(feed, name, default) for feed in feeds)
-        or any(_is_other_shape(end[name], default) for end in shapes if name in end)
+        if any(name in end for end in shapes) or any(_is_other_value(feed, name, default) for feed in feeds)
     }
     constants = stored - overridden.keys()
     completed = []
@@ -43,6 +44,14 @@ def keep_overridden_inputs(source: Source, options: Options, feeds: Sequence[Fee
         arrays = {name: default.numpy() for name, default in overridden.items()} | feed.arrays
         completed.append(replace(feed, arrays={n: array for n, array in arrays.items() if n not in constants}))
     return _without_initializers(source, overridden) if overridden else source, completed
+
+
+def _requested_shapes(options: Options, listed: Sequence[str], stored: Collection[str]) -> Sequence[Shapes]:
+    """The shape options. They are read without the defaults if they can be, so that a lone input needs no name."""
+    try:
+        return read_request(options, [name for name in listed if name not in stored]).shapes
+    except InputError:
+        return read_request(options, listed).shapes
 
 
 def _defaults(source: Source, names: Collection[str]) -> Mapping[str, Tensor]:
@@ -55,13 +64,6 @@ def _is_other_value(feed: Feed, name: str, default: Tensor) -> bool:
     if name not in feed.arrays:
         return False
     return not np.array_equal(feed.arrays[name], default.numpy(), equal_nan=default.dtype in dtypes.FLOATS)
-
-
-def _is_other_shape(given: list[int], default: Tensor) -> bool:
-    """For a short integer input, the shape options give its values."""
-    if default.dtype in dtypes.INTEGERS and len(default.shape) <= 1 and len(given) == default.size:
-        return given != default.numpy().reshape(-1).tolist()
-    return given != list(default.shape)
 
 
 def _without_initializers(source: Source, names: Collection[str]) -> Source:

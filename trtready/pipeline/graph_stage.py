@@ -77,7 +77,7 @@ def prepare_graph(source: Source, options: Options, target: Target, feeds: Seque
             uses=driver.uses,
             repairs=repairs,
             blockers=[*blockers, *plan.blockers, *blockers_in_profiles(model, plan.points)],
-            notes=[*folded.declared.notes, *driver.notes],
+            notes=[*folded.declared.notes, *driver.solver.namesakes.notes(), *driver.notes],
             seconds=folded.seconds | {"repair": time.perf_counter() - started},
         )
 

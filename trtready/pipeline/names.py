@@ -33,7 +33,7 @@ def survey_names(source: Source, options: Options, examples: Sequence[Shapes], s
     return {
         (dim, name): first_with.setdefault((dim, dims.resolve(size)), name)
         for (dim, name), size in folded.declared.shared.items()
-        if dim != batch
+        if dim != batch and not folded.driver.solver.namesakes.is_joined(dim)
     }
 
 

@@ -97,8 +97,10 @@ def declare_inputs(
     _check_names(request, declared, solver)
     for name in dict.fromkeys(name for name, _ in own_names if name not in request.fixed):
         solver.namesakes.add(name, declared.named[name])
-        listed = ", ".join(repr(symbol.name) for symbol in declared.named[name])
-        declared.notes.append(f"No operator holds the inputs to one size for {name!r}, so they have {listed}.")
+        solver.namesakes.followers.update(_lone_mask(name, declared, stated))
+        leads_a_cache = any(shape and shape[0] == name and _CACHE.search(owner) for owner, shape in stated.items())
+        if leads_a_cache or "batch" in name.lower():
+            solver.namesakes.batches.add(name)
     first = next((value.dims[0] for value in model.graph.inputs if value.shape and (value.rank > 1 or exported)), 0)
     if not isinstance(first, int):
         declared.batch = first, exported
@@ -121,6 +123,19 @@ def every_input_apart(inputs: Iterable[onnx.ValueInfoProto]) -> Owners:
     return {key: owner for key, owner in owners.items() if groups[key[0]] > 1}
 
 
+def _lone_mask(dim: str, declared: Declared, stated: dict[str, Stated | None]) -> list[Symbol]:
+    """Return the symbol of the only mask that uses a name, if there is one.
+
+    Exporters look a mask up by position, which forces no size on it, but it is made to fit what it masks.
+    Beside a cache, it is longer than the new tokens whatever its name says.
+    """
+    masks = [name for shared, name in declared.shared if shared == dim and "mask" in name.lower()]
+    if len(masks) != 1:
+        return []
+    is_batch = (stated[masks[0]] or []).index(dim) == 0
+    return dims.symbols_of(declared.shared[dim, masks[0]]) if is_batch or not any(map(_CACHE.search, stated)) else []
+
+
 def _own_names(
     stated: dict[str, Stated | None], owners: Owners, doubted: set[str], names: Names
 ) -> dict[tuple[str, str], str]:
@@ -132,7 +147,7 @@ def _own_names(
     for (dim, name), owner in owners.items():
         if dim not in doubted and dim in (stated.get(name) or ()):
             groups.setdefault(dim, {}).setdefault(owner, []).append(name)
-    found = {}
+    found: dict[tuple[str, str], str] = {}
     for dim, by_owner in groups.items():
         largest = max(by_owner.values(), key=len)
         for members in by_owner.values() if len(by_owner) > 1 else ():

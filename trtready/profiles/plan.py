@@ -110,10 +110,14 @@ def _given(sizing: Sizing, request: Request, declared: Declared, ranges: dict[st
     for symbol, size in list(point.items()):
         if other := dims.as_symbol(sizing.follows.get(symbol)):
             point.setdefault(other, size)
-    # A size that is given for one input serves for the others that use its name, unless they have their own.
+    return _for_namesakes(point, declared) | point
+
+
+def _for_namesakes(point: Point, declared: Declared) -> Point:
+    """Return the sizes that the inputs get from the first input that uses the same name and has a size."""
     named = [(name, symbol) for (name, _), dim in declared.shared.items() if (symbol := dims.as_symbol(dim))]
     by_name = {name: point[symbol] for name, symbol in reversed(named) if symbol in point}
-    return {symbol: by_name[name] for name, symbol in named if name in by_name} | point
+    return {symbol: by_name[name] for name, symbol in named if name in by_name}
 
 
 def _complete(sizing: Sizing, given: list[Point], roles: dict[Symbol, Range]) -> list[Point] | int:

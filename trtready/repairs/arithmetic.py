@@ -67,6 +67,12 @@ def unguarded_exponential(node: Node, op: Ops) -> Value:
     return op.cast(total, node[0].dtype)
 
 
+@rule(layers.reduced_scalar, kind="exact")
+def reduced_scalar(node: Node, op: Ops) -> list[Value]:
+    """A scalar is reduced, which TensorRT's parser refuses. It becomes a vector of one element first."""
+    return op.redo(node, [op.Unsqueeze(node[0], [0]), [0]], keepdims=0)
+
+
 @rule(layers.reduction_over_nothing, kind="rounding")
 def reduction_over_nothing(node: Node, op: Ops) -> Value:
     """A norm or log-sum over no axes, which TensorRT would skip, becomes the absolute value, square or logarithm."""

@@ -19,14 +19,22 @@ def masked_assignment(node: Node, op: Ops) -> Value | None:
     x, mask, updates = node[0], _mask_of(node[1]), node[2]
     if mask is None or node.attrs.get("reduction", "none") != "none" or mask.dims != x.dims[: mask.rank]:
         return None
-    rows = _unspread(mask)
-    if mask.rank == x.rank:  # PyTorch flattens the updates, and cuts them to the count of hits.
-        if (cut := updates.made_by("Slice")) and cut[1].ints == [0] and cut[2].items == node[1].dims[:1]:
-            updates = cut[0] if cut.optional(4) is None or cut[4].ints == [1] else updates
-        if (flat := updates.made_by("Reshape")) and flat[0].dims[1:] == x.dims[rows.rank :] and rows is not mask:
-            mask, updates = rows, flat[0]
+    if mask.rank == x.rank:
+        mask, updates = _before_flattening(node, mask)
     dense = _Dense(op, mask).of(updates) if updates.dims[1:] == x.dims[mask.rank :] else None
     return dense and op.Where(trailing(op, as_mask(op, mask), x.rank - mask.rank), dense, x)
+
+
+def _before_flattening(scatter: Node, mask: Value) -> tuple[Value, Value]:
+    """Return the mask and the updates as they were before PyTorch flattened them and cut them to the count of hits."""
+    x, indices, updates = scatter[0], scatter[1], scatter[2]
+    cut = updates.made_by("Slice")
+    if cut and cut[1].ints == [0] and cut[2].items == indices.dims[:1]:
+        updates = cut[0] if cut.optional(4) is None or cut[4].ints == [1] else updates
+    rows, flat = _unspread(mask), updates.made_by("Reshape")
+    if flat and rows is not mask and flat[0].dims[1:] == x.dims[rows.rank :]:
+        return rows, flat[0]
+    return mask, updates
 
 
 @rule("ReduceMax ReduceMean ReduceMin ReduceSum", kind="rounding", phase=Phase.PATTERN)
@@ -40,7 +48,8 @@ def masked_reduction(node: Node, op: Ops) -> Value | None:
     dense = mask and _Dense(op, mask).of(x)
     if mask is None or dense is None or dense.dims != mask.dims + x.dims[1:]:
         return None
-    hits, fills = as_mask(op, mask), {"ReduceMax": lowest(x.dtype), "ReduceMin": -lowest(x.dtype)}
+    hits = as_mask(op, mask)
+    fills = {"ReduceMax": lowest(x.dtype), "ReduceMin": -lowest(x.dtype)}
     masked = op.Where(trailing(op, hits, x.rank - 1), dense, fills.get(node.op, 0))
     over = [*range(mask.rank), *(axis + mask.rank - 1 for axis in axes[1:])]
     result = op.multi(node.op.replace("Mean", "Sum"), 1, masked, over, keepdims=0)[0]
@@ -53,7 +62,7 @@ def masked_reduction(node: Node, op: Ops) -> Value | None:
 
 
 def _mask_of(indices: Value) -> Value | None:
-    """The mask whose hits the rows of a matrix are."""
+    """Return the mask, if the indices are `Transpose(NonZero(mask))`."""
     turn = indices.made_by("Transpose")
     hits = turn and turn.attrs.get("perm") in (None, (1, 0)) and turn[0].made_by("NonZero")
     return hits[0] if hits and hits[0].rank else None
@@ -70,6 +79,7 @@ def _unspread(mask: Value) -> Value:
 
 
 def _first_mask(value: Value) -> Value | None:
+    """Return the mask that selected the value's rows, looking back through element-wise operators."""
     for _ in range(_DEEPEST):
         node = value.node
         if node is None or node.op == "GatherND":

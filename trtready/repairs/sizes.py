@@ -47,17 +47,20 @@ def data_sized_float_range(node: Node, op: Ops) -> Value | None:
     start, end, step = map(op.scalar, node)
     if start.dtype not in dtypes.FLOATS or not makes_data_size(node):
         return None
-    span = op.Sub(end, start)
-    count = _exact_count(op, span, step) if start.dtype == dtypes.FLOAT else op.Ceil(op.Div(span, step))
+    if start.dtype == dtypes.FLOAT:
+        count = _exact_count(op, start, end, step)
+    else:
+        count = op.Ceil(op.Div(op.Sub(end, start), step))
     return op.Add(op.Mul(op.cast(op.arange(op.cast(count, dtypes.INT64)), start.dtype), step), start)
 
 
-def _exact_count(op: Ops, span: Value, step: Value) -> Value:
-    """Return `ceil(span / step)` as ONNX Runtime has it, which divides float32 numbers in float64.
+def _exact_count(op: Ops, start: Value, end: Value, step: Value) -> Value:
+    """Return `ceil((end - start) / step)` as ONNX Runtime has it, which computes it in float64.
 
     In float32, 1.2 / 0.1 rounds to 12, though it is a little more. So the count is the nearest whole number, and one
     more if that many steps fall short. Both factors are split into halves of 12 bits, whose products are exact.
     """
+    span = op.Sub(end, start)
     nearest = op.Round(op.Div(span, step))
     thousands = op.Mul(op.Floor(op.Mul(nearest, 1 / _HALF_MANTISSA)), _HALF_MANTISSA)
     spread = op.Mul(step, _HALF_MANTISSA + 1)
@@ -66,7 +69,9 @@ def _exact_count(op: Ops, span: Value, step: Value) -> Value:
     for count in (thousands, op.Sub(nearest, thousands)):
         for length in (coarse, op.Sub(step, coarse)):
             rest = op.Sub(rest, op.Mul(count, length))
-    falls_short = op.Greater(op.Mul(rest, op.Sign(step)), 0)
+    taken = op.Sub(end, span)  # What rounding lost from the span, by Knuth's two-sum.
+    lost = op.Add(op.Sub(end, op.Add(span, taken)), op.Sub(taken, start))
+    falls_short = op.Greater(op.Mul(op.Add(rest, lost), op.Sign(step)), 0)
     return op.Add(nearest, op.cast(falls_short, dtypes.FLOAT))
 
 

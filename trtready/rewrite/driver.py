@@ -32,6 +32,7 @@ _MOST_REPEATS = 4
 """How often one rule may nest on the same If or Loop. Each time may multiply the size of its bodies."""
 _MOST_SWEEPS = 32
 """A sweep is repeated only for what a later node taught about an earlier one. Real models need a few."""
+_CIRCLE = "the repairs for this node go round in a circle"
 _SKETCH_NODES = 12
 
 
@@ -352,7 +353,7 @@ class Driver:
         elif not self._in_hand:
             self._is_circling = False
         if is_too_deep or (name and self._is_circling):
-            node.declined = "the repairs for this node go round in a circle", ""
+            node.declined = _CIRCLE, ""
             return None
         self._in_hand.append(node)
         self._attempts.append(attempt)
@@ -380,6 +381,8 @@ class Driver:
             if name:
                 self.active.pop()
         self._changed |= made != self._made
+        if name and self._is_circling:
+            node.declined, result = (_CIRCLE, ""), None
         if result is None:
             if name:
                 del self.uses[uses:]

@@ -16,6 +16,10 @@ class Namesakes:
     def __init__(self) -> None:
         self.by_name: dict[str, list[Symbol]] = {}
         self.names: dict[Symbol, str] = {}
+        self.batches: set[str] = set()
+        """The names that stand for a batch, which are believed wherever their sizes meet."""
+        self.followers: set[Symbol] = set()
+        """The symbols of masks, which take the size of their namesakes once those have one size."""
         self.stops_when_joined = False
         """Whether `check_done` raises `AllJoined`."""
 
@@ -33,8 +37,21 @@ class Namesakes:
                 found += self._pairs(one, other)
         return found
 
+    def is_joined(self, name: str) -> bool:
+        """Whether the name has been found to mean one size."""
+        return _are_one(symbol for symbol in self.by_name.get(name, ()) if symbol not in self.followers)
+
+    def notes(self) -> list[str]:
+        """Return a sentence for each name that still means several sizes."""
+        return [
+            f"No operator holds the inputs to one size for {name!r}, so it became "
+            f"{', '.join(repr(symbol.name) for symbol in symbols if symbol.value is None)}. --dim takes each name."
+            for name, symbols in self.by_name.items()
+            if sum(symbol.value is None for symbol in symbols) > 1
+        ]
+
     def check_done(self) -> None:
-        if self.stops_when_joined and all(map(_are_one, self.by_name.values())):
+        if self.stops_when_joined and all(map(self.is_joined, self.by_name)):
             raise AllJoined
 
     def _pairs(self, a: Dim, b: Dim) -> list[tuple[Symbol, Symbol]]:
@@ -61,7 +78,7 @@ def is_forced(elder: Symbol, younger: Symbol, a: Dim, b: Dim) -> bool:
 
 
 def _are_one(symbols: Iterable[Symbol]) -> bool:
-    return len({dims.resolve(dims.lifted(symbol)) for symbol in symbols}) == 1
+    return len({dims.resolve(dims.lifted(symbol)) for symbol in symbols}) <= 1
 
 
 def _broadcast_operands(dim: Dim) -> tuple[Dim, ...]:

@@ -157,7 +157,7 @@ class Solver:
         """
         version = self.space.version
         for elder, younger in self.namesakes.pairs(a, b) if self._learns else ():
-            is_batch = "batch" in self.namesakes.names[elder].lower()
+            is_batch = self.namesakes.names[elder] in self.namesakes.batches
             both_free = elder.value is None and younger.value is None
             if both_free and (is_batch or (not self.depth and is_forced(elder, younger, a, b))):
                 younger.value = dims.lifted(elder)

@@ -2,6 +2,7 @@
 
 from trtready.graph import Node, Value, dims, dtypes
 from trtready.target.limit import limit
+from trtready.target.operators import REDUCTIONS
 from trtready.target.sizes import MOST_TOP_K
 
 LONGEST_STEP = 2**31 - 1
@@ -54,6 +55,12 @@ def reduction_over_nothing(node: Node) -> bool:
     """With no axes to reduce, TensorRT leaves out the absolute value, square or logarithm too."""
     axes = node.optional(1)
     return bool(node.attrs.get("noop_with_empty_axes")) and (axes is None or axes.sizes == (0,))
+
+
+@limit(REDUCTIONS, hint=_REWRITE)
+def reduced_scalar(node: Node) -> bool:
+    """TensorRT's parser refuses to reduce a tensor of rank 0."""
+    return node[0].shape == () and not node.attrs.get("noop_with_empty_axes")
 
 
 @limit("LogSoftmax ReduceLogSumExp", hint=_REWRITE, silent=True)

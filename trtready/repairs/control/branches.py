@@ -21,6 +21,7 @@ from trtready.target import control
 from trtready.target.limit import ANY
 
 _MOST_COPIED = 500
+_STILL_SIZED = "padding its tensors leaves a size that depends on the data"
 _SAYS_EMPTY: dict[tuple[object, ...], bool] = {
     ("Cast",): False,
     ("Equal", 0): True,
@@ -73,7 +74,7 @@ def guard_around_empty(node: Node, op: Ops) -> list[Value] | None:
         empty = [is_zero(x) and is_zero(y) for x, y in zip(a.dims, b.dims, strict=True)]
         return any(empty) and all(x == y or both for x, y, both in zip(a.dims, b.dims, empty, strict=True))
 
-    if control.branch_ranks.test(node) or not cannot_fail(op, working.nodes, is_zero):
+    if control.branch_ranks.test(node) or not cannot_fail(op, working.nodes, node[0], is_zero):
         return None
     results = op.inline(working)
     if all(map(both_empty, skipping.outputs, results)):
@@ -106,7 +107,9 @@ def data_size_in_branch(node: Node, op: Ops) -> list[Value] | None:
     if not control.data_size_in_branch.test(node) or control.branch_ranks.test(node):
         return None
     hoisted = [control.has_data_size(graph) for graph in branches(node)]
-    if not all(cannot_fail(op, graph.nodes) for graph, moves in zip(branches(node), hoisted, strict=True) if moves):
+    if not all(
+        cannot_fail(op, graph.nodes, node[0]) for graph, moves in zip(branches(node), hoisted, strict=True) if moves
+    ):
         return None
     bodies: list[Body] = [
         partial(list, op.inline(graph)) if moves else partial(op.inline, graph)
@@ -132,8 +135,10 @@ def data_size_kept_in_branch(node: Node, op: Ops) -> list[Value]:
     if control.branch_ranks.test(node):
         raise Decline("its branches differ in rank")
     if op.is_redoing(node):
-        raise Decline("padding its tensors leaves a size that depends on the data")
+        raise Decline(_STILL_SIZED)
     found = op.branch(node[0], *(partial(padded, graph) for graph in branches(node)))
+    if (made := found[0].made_by("If")) and control.data_size_in_branch.test(made):
+        raise Decline(_STILL_SIZED)
     results = found[: len(found) // 2]
     for index, (a, b) in enumerate(zip(*(graph.outputs for graph in branches(node)), strict=True)):
         for axis in (axis for axis in range(a.rank) if op.solver.is_local(a.dims[axis] + b.dims[axis])):
@@ -148,8 +153,6 @@ def branch_sizes_differ(node: Node, op: Ops) -> list[Value]:
 
     A decoder that is merged with its cached form has such an If.
     """
-    if op.is_redoing(node):
-        raise Decline("its results still differ in that way when they are flat")
     pairs, ruler = list(zip(*(graph.outputs for graph in branches(node)), strict=True)), Ruler(op, reads(node))
     odd = [index for index, pair in enumerate(pairs) if control.is_partly_equal(*pair)]
 

@@ -30,6 +30,8 @@ class _State:
 
 
 class FixedLoop:
+    """Rewrites a Loop so that state that grows lives in a buffer with a length, or becomes a stacked output."""
+
     def __init__(self, op: Ops, loop: Node) -> None:
         self.op, self.loop = op, loop
         self.body: Graph = loop.attrs["body"]
@@ -102,11 +104,13 @@ class FixedLoop:
         return dims.maximum(most - old, 0)
 
     def _plateau(self, state: _State, axis: int) -> Dim | None:
+        """Return a size that the state never passes after the first pass, however many follow, if there is one."""
         old, new = (dims.resolve(value.dims[axis]) for value in (state.before, state.after))
         most = 0 if dims.at_least(old, new) else upper_bound(new, self.padding.is_loose, self._windows(old))
         return None if most is None or self.op.solver.is_local(most) else most
 
     def _windows(self, old: Dim) -> dict[Dim, Dim]:
+        """Return the known capacities, without that of the state's own size."""
         return {dim: most for dim, most in self.padding.capacities.items() if dim != old}
 
     def _capacity(self, state: _State, axis: int) -> Dim:
@@ -148,6 +152,7 @@ class FixedLoop:
         return self.op.Concat(*pieces, axis=axis)
 
     def _results(self, found: list[Value], lengths: int) -> list[Value]:
+        """Return the old Loop's outputs from the new one's, which are buffers, then their lengths, then stacks."""
         op, count = self.op, len(self.carried)
         buffers, ends, stacks = iter(found[:count]), iter(found[count:][:lengths]), iter(found[count + lengths :])
         results = []

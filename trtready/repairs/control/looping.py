@@ -14,6 +14,7 @@ _MOST_PASSES = 1 << 16
 
 
 def is_true(op: Ops, value: Value | None) -> Value:
+    """Return a Loop's condition as a scalar. One that is left out is true."""
     return op.constant(True) if value is None else op.scalar(value)
 
 
@@ -119,7 +120,10 @@ def read_limits(op: Ops, loop: Node) -> Limits:
 
 
 def _conjuncts(condition: Value, whole: bool = True) -> list[tuple[Value, bool]]:
-    """Tests that must all hold. Those marked are together the whole condition: the others are implied by them."""
+    """Return the tests that hold whenever the condition does.
+
+    Those flagged true are together the whole condition. The others only follow from it.
+    """
     node = condition.node
     if condition.items == (1,):
         return []

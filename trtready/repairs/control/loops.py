@@ -68,6 +68,7 @@ def first_pass_differs(node: Node, op: Ops) -> list[Value] | None:
 
 
 def _settles(initial: Value, before: Value, after: Value) -> bool:
+    """Whether the first pass gives a state a shape, or an optional a value, that later passes may keep."""
     if initial.container:
         return initial.container.kind.startswith("optional") and initial.container.length == 0
     if before.shape is None or after.shape is None:
@@ -160,7 +161,8 @@ def unrolled_loop(node: Node, op: Ops) -> list[Value] | None:
     body, trips = node.attrs["body"], trip_count(node)
     if trips is not None and trips.ints is None:
         return None
-    most, room = trips.ints[0] if trips and trips.ints else ENDLESS, _MOST_UNROLLED // (sum(1 for _ in body.walk()) + 1)
+    most = trips.ints[0] if trips and trips.ints else ENDLESS
+    room = _MOST_UNROLLED // (sum(1 for _ in body.walk()) + 1)
     if most > room and runs_to_the_end(node):
         raise Decline(f"its {most} passes are too many to write out")
     going, state = is_true(op, node.optional(1)), [initial for initial, _, _ in states(node)]
@@ -169,7 +171,8 @@ def unrolled_loop(node: Node, op: Ops) -> list[Value] | None:
         if going.items != (1,) or len(rows) > room:
             return None
         going, *results = one_pass(op, body, op.constant(len(rows)), state)
-        state, rows = results[: len(state)], [*rows, results[len(state) :]]
+        rows.append(results[len(state) :])
+        state = results[: len(state)]
     if not rows and scan_outputs(node):
         return None
     return state + [
@@ -216,6 +219,7 @@ def batched_scan(node: Node, op: Ops) -> list[Value] | None:
 
 
 def _scan_as_loop(op: Ops, node: Node, inputs: list[Value], backwards: Sequence[int] | None) -> list[Value]:
+    """Write a Scan over these inputs as a Loop. `backwards` flags the inputs that are scanned from their end."""
     scanned = node.attrs["num_scan_inputs"]
     state, sources = inputs[:-scanned], inputs[-scanned:]
     axes = node.attrs.get("scan_input_axes") or [0] * scanned

@@ -58,6 +58,7 @@ def growing_loop_in_branch(node: Node, op: Ops) -> list[Value] | None:
 
 
 def _holds_growing_loop(node: Node) -> bool:
+    """Whether a branch holds a Loop whose shapes change, and whose count of passes is known only as it runs."""
     for inner in (inner for graph in branches(node) for inner in graph.nodes):
         if inner.op == "Loop" and not inner.fault and not scan_outputs(inner) and control.changing_shapes.test(inner):
             trips = trip_count(inner)
@@ -90,6 +91,7 @@ class _Row:
         return op.branch(test, lambda: then, lambda: otherwise)
 
     def _branch(self, graph: Graph, taken: Value) -> list[Value]:
+        """Write out one branch, cut into stretches at its Ifs and Loops, and return its results."""
         stretch: list[Node] = []
         for node in graph.nodes:
             if node.op != "If" and (node.op != "Loop" or scan_outputs(node)):
@@ -111,9 +113,9 @@ class _Row:
     def _place(self, stretch: list[Node], taken: Value) -> None:
         """Write nodes that hold no control flow: as they are if that is cheap and safe, and else in an If."""
         op, inside = self.op, set(stretch)
-        read = [value for node in stretch for value in node]
-        cheap = all(node.op not in _COSTLY for node in stretch) and all(map(self._is_outer, (v.dims for v in read)))
-        if cheap and cannot_fail(op, stretch, operands=self.known):
+        read = [self.known.get(value, value) for node in stretch for value in node]
+        cheap = all(node.op not in _COSTLY for node in stretch) and all(self._is_outer(value.dims) for value in read)
+        if cheap and cannot_fail(op, stretch, taken, operands=self.known):
             self._copy(stretch, self.known)
             return
         needed = [value for node in stretch for value in node.outputs if not inside.issuperset(value.consumers())]

@@ -172,7 +172,7 @@ def _resize(pad: "Padding", node: Node) -> list[View]:
 def _either(pad: "Padding", node: Node) -> list[View]:
     """Stand for an If by computing both branches and choosing one."""
     op, (then, otherwise) = pad.op, branches(node)
-    if not (cannot_fail(then) and cannot_fail(otherwise)):
+    if not (cannot_fail(op, then.nodes, node[0]) and cannot_fail(op, otherwise.nodes, node[0])):
         refuse(node)
     pad.run([*then.nodes, *otherwise.nodes])
     taken, pairs = op.scalar(pad.take(node[0])), list(zip(then.outputs, otherwise.outputs, strict=True))

@@ -1,12 +1,14 @@
 """Whether the nodes of a branch can run without an error even when the branch is not taken."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
-from trtready.graph import Node, Value, dims, dtypes
+from trtready.graph import MOST_ITEMS, Node, Value, dims, dtypes
 from trtready.graph.clone import copy_node
+from trtready.graph.data_sizes import from_contents, size_operands
 from trtready.graph.dims import Dim
 from trtready.graph.operators import names
-from trtready.repairs.shared.measuring import upper_bound
+from trtready.repairs.shared.extremes import greatest
 from trtready.rewrite.ops import Ops
 from trtready.shapes.infer import infer
 
@@ -28,10 +30,11 @@ def divides_by_data(node: Node) -> bool:
 def cannot_fail(
     op: Ops,
     nodes: Sequence[Node],
+    condition: Value,
     is_zero: Callable[[Dim], bool] = lambda dim: dim == 0,
     operands: Mapping[Value, Value] | None = None,
 ) -> bool:
-    """Whether the nodes of a branch can run when it is not taken.
+    """Whether the nodes of a branch can run when its condition says that it is not taken.
 
     `is_zero` says which sizes are 0 then, and `operands` maps values that the nodes read to those that they will read.
     The nodes' own facts are of no use here, since they include what the nodes demand: after `hits[0]`, there is a hit.
@@ -48,7 +51,7 @@ def cannot_fail(
                 known.update(zip(node.outputs, copy.outputs, strict=True))
                 infer(copy, op.solver, op.model)
                 has_ranks = all(value.shape is not None for value in (*copy, *copy.outputs))
-                if copy.fault or not has_ranks or not _is_safe(copy, is_zero):
+                if copy.fault or not has_ranks or not _is_safe(copy, is_zero) or _may_be_vast(copy, condition):
                     return False
         return True
     finally:
@@ -89,11 +92,11 @@ def _is_safe(node: Node, is_zero: Callable[[Dim], bool]) -> bool:
             return target is not None and 0 not in target and dims.product(x.dims) == dims.product(shape)
         case "ConstantOfShape" | "Expand":
             sizes = node[-1].items
-            if sizes is None or not all(dims.at_least(size, 0) and _is_bounded(size) for size in sizes):
+            if sizes is None or not all(dims.at_least(size, 0) for size in sizes):
                 return False
             return node.op != "Expand" or (_broadcasts(x, shape) and _sizes_broadcast(sizes, shape))
         case "Range":
-            return _is_constant(node[2]) and _is_bounded(shape[0])
+            return _is_constant(node[2])
         case "MatMul" | "Gemm":
             weights, bias = node[1], node.optional(2)
             fits = weights.tensor is not None and weights.rank <= 2 and isinstance(x.dims[-1], int)
@@ -121,9 +124,39 @@ def _has_static_weights(node: Node) -> bool:
     return all(value.sizes is not None for value in list(node)[1:])
 
 
-def _is_bounded(size: Dim) -> bool:
-    """Whether no data can make a size arbitrarily large. A guard may be all that keeps such a tensor within memory."""
-    return upper_bound(size, lambda symbol: symbol.origin == "data", {}) is not None
+def _may_be_vast(node: Node, condition: Value) -> bool:
+    """Whether the guard may be all that keeps a tensor's size within memory.
+
+    That is so for a size from data, with no bound of its own, which the guard caps or which is divided by data.
+    """
+    if node.op not in ("ConstantOfShape", "Expand", "Range"):
+        return False
+    unbounded = [value for value in size_operands(node) if from_contents(value) and math.isinf(greatest(value)[0])]
+    sources = _numbers_behind(unbounded)
+    divisions = (value.made_by("Div", "Reciprocal") for value in sources)
+    if any(division and division[-1].from_data for division in divisions):
+        return True
+    for value in _numbers_behind([condition]) if sources else ():
+        test = value.made_by("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+        if test and not sources.isdisjoint(test) and not any(_is_zero_or_one(operand) for operand in test):
+            return True
+    return False
+
+
+def _is_zero_or_one(value: Value) -> bool:
+    return value.const is not None and value.const.size == 1 and value.const.item() in (0, 1)
+
+
+def _numbers_behind(values: Sequence[Value]) -> set[Value]:
+    """Return the values, and the computed scalars and short vectors that they follow from."""
+    pending, found = list(values), set(values)
+    while pending:
+        for operand in pending.pop().node or ():
+            is_short = operand.sizes is not None and math.prod(operand.sizes) <= MOST_ITEMS
+            if is_short and operand.tensor is None and operand not in found:
+                found.add(operand)
+                pending.append(operand)
+    return found
 
 
 def _broadcasts(value: Value, shape: Sequence[Dim]) -> bool:

@@ -28,9 +28,7 @@ def axes_to_squeeze(node: Node, op: Ops) -> list[int]:
         if _is_sometimes_one(op, shape[axis], sizes[axis]) and _changes_results(node.output, place, len(kept)):
             raise Decline(f"the model computes something else in the runs where its axis {axis} is 1", _HINT)
     if any(shape[axis] != 1 for axis in axes):
-        op.note(
-            "A Squeeze took its axes from the ranges that were given, so the prepared model is right only within them."
-        )
+        op.note("A Squeeze took its axes from the given ranges, so the prepared model is right only within them.")
     return axes
 
 
@@ -48,22 +46,21 @@ def _changes_results(squeezed: Value, axis: int, rank: int) -> bool:
 
     A reader that cannot run without the axis shows that it was meant to stay. The readers have no facts yet.
     """
-    pending, seen, changes = [squeezed], {squeezed}, False
+    pending, seen, changes = [(squeezed, axis, rank)], {squeezed}, False
     while pending:
-        value = pending.pop()
+        value, axis, rank = pending.pop()
         for reader in value.consumers():
             if reader.op == EXIT:
                 changes = True
                 continue
-            if reader.op == "Gemm" and rank == 2 and value in reader.inputs[:2]:
-                return False
             named = _named_axes(reader) if reader.inputs[0] is value else []
-            if any(not -(rank - 1) <= other < rank - 1 for other in named):
+            needs_a_matrix = reader.op == "Gemm" and rank == 2 and value in reader.inputs[:2]
+            if needs_a_matrix or any(not -(rank - 1) <= other < rank - 1 for other in named):
                 return False
             changes |= any(other >= axis if other >= 0 else other + rank <= axis for other in named)
-            if _keeps_the_axis(reader, value, rank) and reader.output not in seen:
+            if (place := _place_in_output(reader, value, axis, rank)) and reader.output not in seen:
                 seen.add(reader.output)
-                pending.append(reader.output)
+                pending.append((reader.output, *place))
     return changes
 
 
@@ -75,14 +72,21 @@ def _named_axes(node: Node) -> Sequence[int]:
     if node.op.startswith("Reduce") or node.op == "CumSum":
         given = node.optional(1)
         return node.attrs.get("axes") or (given.ints if given else None) or []
-    return []
+    if node.op == "Slice":
+        given = node.optional(3)
+        return node.attrs.get("axes") or (given.ints if given else None) or []
+    return node.attrs.get("perm", []) if node.op == "Transpose" else []
 
 
-def _keeps_the_axis(reader: Node, value: Value, rank: int) -> bool:
-    """Whether the reader's output lacks the axis whenever the value does."""
+def _place_in_output(reader: Node, value: Value, axis: int, rank: int) -> tuple[int, int] | None:
+    """Return the axis and the rank in the reader's output, if that lacks the axis whenever the value does."""
     others = [operand for operand in reader if operand is not value]
-    if reader.op == "MatMul":
-        return reader.inputs[0] is value and rank > 1 and all(v.shape is not None and v.rank == 2 for v in others)
-    if reader.op in ELEMENTWISE:
-        return all(operand.shape is not None and operand.rank < rank for operand in others)
-    return reader.op in _KEEP_THE_RANK
+    if reader.op in _KEEP_THE_RANK and reader.inputs[0] is value:
+        return axis, rank
+    if any(operand.shape is None for operand in others):
+        return None
+    if reader.op == "Gather" and reader.inputs[0] is not value and reader[0].rank:
+        return reader.attrs.get("axis", 0) % reader[0].rank + axis, reader[0].rank + rank - 1
+    if reader.op == "MatMul" and reader.inputs[0] is value:
+        return (axis, rank) if axis < rank - 1 and all(operand.rank == 2 for operand in others) else None
+    return (axis, rank) if reader.op in ELEMENTWISE and all(operand.rank < rank for operand in others) else None

@@ -28,7 +28,7 @@ def range_(node: Node, solver: Solver) -> Out:
             first, last, stride = (value.tensor.numpy().reshape(()) for value in node if value.tensor)
             if stride == 0:
                 raise ShapeError("has a step of 0")
-            steps = float(last - first) / float(stride)
+            steps = (float(last) - float(first)) / float(stride)  # In float64, as ONNX Runtime does.
             if not math.isfinite(steps):
                 raise ShapeError(f"counts from {first} to {last}, which has no end")
             return Out([max(math.ceil(steps), 0)])
