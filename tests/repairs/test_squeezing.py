@@ -33,7 +33,8 @@ def test_the_profile_decides_which_axes_go(dim, batch):
 )
 def test_a_rank_that_changes_the_result_within_the_profile_blocks(rest):
     blockers = prepared(squeezing(rest)).work.blockers
-    assert any(blocker.op == "Squeeze" and "always 1, or never" in blocker.hint for blocker in blockers)
+    (hint,) = (blocker.hint for blocker in blockers if blocker.op == "Squeeze")
+    assert "always 1, or never" in hint
 
 
 def test_a_single_hit_that_changes_the_result_blocks():

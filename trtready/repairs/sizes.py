@@ -13,11 +13,11 @@ from trtready.repairs.resampling import unusual_resize
 from trtready.repairs.shared import lowest
 from trtready.repairs.shared.extremes import greatest
 from trtready.repairs.shared.measuring import unbounded_symbols
+from trtready.repairs.shared.rounding import lost_in_sum, minus_product
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Phase, model_rule, rule
 from trtready.target import selection
 
-_HALF_MANTISSA = 2**12
 _ONE_FOR_EACH_AXIS = ("dilations", "kernel_shape", "output_shape", "strides")
 _SIZE_ARITHMETIC = names("Add Cast Concat Div Gather Max Min Mul Neg Reshape Slice Split Squeeze Sub Unsqueeze")
 
@@ -58,19 +58,12 @@ def _exact_count(op: Ops, start: Value, end: Value, step: Value) -> Value:
     """Return `ceil((end - start) / step)` as ONNX Runtime has it, which computes it in float64.
 
     In float32, 1.2 / 0.1 rounds to 12, though it is a little more. So the count is the nearest whole number, and one
-    more if that many steps fall short. Both factors are split into halves of 12 bits, whose products are exact.
+    more if that many steps fall short.
     """
     span = op.Sub(end, start)
     nearest = op.Round(op.Div(span, step))
-    thousands = op.Mul(op.Floor(op.Mul(nearest, 1 / _HALF_MANTISSA)), _HALF_MANTISSA)
-    spread = op.Mul(step, _HALF_MANTISSA + 1)
-    coarse = op.Sub(spread, op.Sub(spread, step))
-    rest = span
-    for count in (thousands, op.Sub(nearest, thousands)):
-        for length in (coarse, op.Sub(step, coarse)):
-            rest = op.Sub(rest, op.Mul(count, length))
-    taken = op.Sub(end, span)  # What rounding lost from the span, by Knuth's two-sum.
-    lost = op.Add(op.Sub(end, op.Add(span, taken)), op.Sub(taken, start))
+    rest = minus_product(op, span, nearest, step)
+    lost = lost_in_sum(op, end, op.Neg(start), span)
     falls_short = op.Greater(op.Mul(op.Add(rest, lost), op.Sign(step)), 0)
     return op.Add(nearest, op.cast(falls_short, dtypes.FLOAT))
 

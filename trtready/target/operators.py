@@ -5,6 +5,7 @@ from functools import cache
 from trtready.graph import Node, Value, is_random, schemas
 from trtready.graph.operators import QUANTISERS, names
 from trtready.target.boundary import MOST_RANK
+from trtready.target.control import changing_rank
 from trtready.target.limit import ANY, limit
 
 REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum "
@@ -91,6 +92,8 @@ def _is_foreign(op: str) -> bool:
 @limit(ANY, hint="Merge neighbouring axes, or give the operand that sets the rank a fixed length, in the export.")
 def unusable_rank(node: Node) -> bool:
     """TensorRT needs each tensor's rank when it builds, and allows 8 axes at most."""
+    if node.op == "Squeeze" and changing_rank.test(node):  # That limit names the cause.
+        return False
     for value in node.outputs:
         if value.shape is not None:
             if len(value.shape) > MOST_RANK:
