@@ -101,6 +101,19 @@ def _shapes(help: str, *aliases: str) -> dict[str, Spec]:
 PRECISIONS = ("fp32", "fp16", "bf16")
 
 
+def split_io_precision(value: str | None) -> tuple[str, str]:
+    """Return the names in `--io-precision`, which may be none, and the type."""
+    names, _, kind = (value or "").rpartition(":")
+    return names.strip(), kind.strip().lower()
+
+
+def io_precision(value: object) -> str:
+    names, kind = split_io_precision(text(value))
+    if kind not in PRECISIONS:
+        raise ValueError(f"write the type last, as in fp16 or 'past*:fp16': {choices(kind, PRECISIONS)}")
+    return f"{names}:{kind}" if names else kind
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Every option of `prepare`. Values are checked and normalised on construction: paths become `Path`."""
@@ -179,7 +192,12 @@ class Options:
     )
     io_precision: str | None = field(
         default=None,
-        metadata=_spec("Type of floating-point inputs and outputs. Default: their own.", "graph", allowed=PRECISIONS),
+        metadata=_spec(
+            "Type of floating-point inputs and outputs, or of some by name: 'past*:fp16'. Default: their own.",
+            "graph",
+            io_precision,
+            "[NAMES:]fp32|fp16|bf16",
+        ),
     )
     keep_fp32: Sequence[str] = field(
         default=(),

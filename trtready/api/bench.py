@@ -74,6 +74,8 @@ def _feeds(
         return _real_feeds(options, interface)
     if before and not options.shapes and not options.dim:
         return {point.label: sweep.feed_like(interface, point.shapes) for point in before.points}
+    if report and report.state and report.state.steps and not options.shapes and not options.dim:
+        return sweep.step_feeds(interface, report.state)
     if report:
         names: sweep.Names = interface.named({port.name: port.shape or [] for port in report.inputs})
     else:

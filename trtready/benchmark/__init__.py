@@ -13,6 +13,7 @@ from trtready.benchmark.statistics import point, summarise
 from trtready.errors import MachineError, OutOfMemory
 from trtready.options import Options
 from trtready.report import TITLES
+from trtready.report.state import FIRST_TOKEN, NEXT_TOKEN
 from trtready.report.timing import Benchmark, Timing
 from trtready.serialised import SerialisedModel
 
@@ -52,6 +53,8 @@ def benchmark_engine(
         if note and note not in result.notes:
             result.notes.append(note)
         result.points.append(point(label, feed, subject, baseline))
+    medians = {timed.label: timed.subject.median for timed in result.points}
+    result.first_token_ms, result.per_token_ms = medians.get(FIRST_TOKEN), medians.get(NEXT_TOKEN)
     return result
 
 

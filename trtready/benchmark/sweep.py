@@ -11,6 +11,7 @@ from trtready.backends.tensorrt.engine import Feed, Interface
 from trtready.errors import InputError, choices
 from trtready.profiles.request import Shapes, parse_shapes
 from trtready.report.findings import ShapeRange
+from trtready.report.state import FIRST_TOKEN, Stateful
 
 Names = Mapping[str, Sequence[int | str]]
 """The shape of each input, with its dynamic dimensions by name."""
@@ -71,6 +72,16 @@ def feed_like(interface: Interface, shapes: Shapes) -> Feed:
     """A feed with a stored point's shapes. A point does not hold a shape input's values: those are the profile's."""
     tensors = {name for name, ranges in interface.profiles[0].items() if not ranges.values}
     return _feed(interface, {}, {name: shape for name, shape in shapes.items() if name in tensors}, {})
+
+
+def step_feeds(interface: Interface, state: Stateful) -> dict[str, Feed]:
+    """A feed for a decoder's first token and one for the next, with a merged decoder's switch set to suit each."""
+    feeds = {label: feed_like(interface, interface.named(shapes)) for label, shapes in state.steps.items()}
+    for label, feed in feeds.items():
+        for array in feed.values():
+            if array.dtype == bool and array.size == 1:
+                array[...] = label != FIRST_TOKEN
+    return feeds
 
 
 def _feed(interface: Interface, names: Names, shapes: Shapes, sizes: dict[str, int]) -> Feed:

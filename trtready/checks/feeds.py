@@ -41,7 +41,7 @@ def real_feeds(setup: CheckSetup) -> list[Feed]:
 
 
 def battery_to_try(setup: CheckSetup, evidence: Evidence, usual_only: bool = False) -> Iterator[Trial]:
-    """Yield the battery: the guesses for each input's role at a small size, and then awkward sizes."""
+    """Yield the battery: the guesses for each input's role at a small size, awkward sizes, and several steps."""
     sampler, repairs = setup.sampler, setup.prepared.repairs
     narrows = any(repair.kind == "narrowing" for repair in repairs)
     in_float64 = any(role.reading.in_float64 for role in sampler.roles.values())
@@ -59,6 +59,7 @@ def battery_to_try(setup: CheckSetup, evidence: Evidence, usual_only: bool = Fal
             if evidence.count > before:
                 break
     yield from (Trial(sampler.feed(*point)) for point in sampler.awkward())
+    yield from map(Trial, setup.stepper.first_feeds())
 
 
 def _may_guess_magnitudes(setup: CheckSetup, narrows: bool) -> bool:
@@ -70,9 +71,11 @@ def _may_guess_magnitudes(setup: CheckSetup, narrows: bool) -> bool:
 
 
 def is_worth_a_battery(setup: CheckSetup) -> bool:
-    """Whether the CPU should run it. It is spared a heavy model that no rule has touched."""
+    """Whether the CPU should run it. It is spared a heavy model without state that no rule has touched."""
     points = setup.sampler.smallest()
-    return bool(points) and (bool(setup.prepared.repairs) or setup.sampler.cost.work(points[0][1]) <= CPU_WORK)
+    return bool(points) and (
+        bool(setup.prepared.repairs or setup.stepper.states) or setup.sampler.cost.work(points[0][1]) <= CPU_WORK
+    )
 
 
 def stretched_feeds(setup: CheckSetup, points: Sequence[tuple[str, Point]]) -> list[Feed]:

@@ -34,6 +34,8 @@ class Feed:
     label: str
     arrays: Arrays
     real: bool = False
+    steps: int = 0
+    """For a model with state: how many steps follow, each on the outputs of the one before."""
     unusual: bool = False
     """Made up to reach a corner of the graph, at a scale that says nothing about real inputs."""
 

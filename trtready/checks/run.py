@@ -97,6 +97,8 @@ class _Loop:
         self._subject = FirstThatRuns([check.subject], stack)
         self._references = FirstThatRuns(check.references, stack, skips_out_of_memory=True)
         findings.refusals = self._references.refusals
+        self._to_feed_back: tuple[Arrays, Arrays] | None = None
+        """The subject's and the reference's latest outputs, where a further step may follow."""
 
     def run(self, feeds: FeedSource) -> Outcome[Any]:
         setup, check = self._setup, self._check
@@ -105,7 +107,7 @@ class _Loop:
         self._findings.loaded = True
         try:
             for trial in feeds(self._evidence):
-                if failure := self._try(trial):
+                if failure := self._try(trial) or self._try_later_steps(trial.feed):
                     return failure
         except RunTimeout as error:  # Other inputs would most likely take as long.
             if not self._evidence.count:
@@ -115,9 +117,25 @@ class _Loop:
             raise self._references.out_of_memory
         return self._conclude()
 
-    def _try(self, trial: Trial) -> Outcome[Any] | None:
+    def _try_later_steps(self, first: Feed) -> Outcome[Any] | None:
+        """Go on from a first step, with each model feeding its own state back."""
+        stepper, ours, theirs = self._setup.stepper, first.arrays, first.arrays
+        for step in range(1, first.steps + 1):
+            if self._to_feed_back is None:
+                break
+            got, want = self._to_feed_back
+            ours, theirs = stepper.after(first, ours, got, step), stepper.after(first, theirs, want, step)
+            feed = Feed(f"{first.label}, step {step + 1}", theirs, unusual=first.unusual)
+            if not self._setup.in_profile(feed):
+                break
+            if failure := self._try(Trial(feed), {state.input: ours[state.input] for state in stepper.states}):
+                return failure
+        return None
+
+    def _try(self, trial: Trial, own_state: Arrays | None = None) -> Outcome[Any] | None:
         """Compare on one set of inputs, and return the failure that it shows, if any."""
         setup, check, feed, evidence = self._setup, self._check, trial.feed, self._evidence
+        self._to_feed_back = None
         if check.policy.is_engine and not setup.in_profile(feed):
             evidence.gaps.append(f"{feed.label} lies outside the profile, so {check.subject.what} did not run it")
             return None
@@ -125,7 +143,7 @@ class _Loop:
         if expected is None and not check.policy.is_engine:
             return None
         try:
-            got = self._subject.run(feed.arrays)[1]
+            got = self._subject.run(feed.arrays | (own_state or {}))[1]
         except RunError as error:
             if not self._must_run(feed, expected[0] if expected else None, error):
                 return None
@@ -138,8 +156,9 @@ class _Loop:
             evidence.notes.append(f"A size passes --size-limit on {feed.label}, so the outputs there are NaN.")
             evidence.add_gaps(["some made-up inputs pass --size-limit, and were not compared"])
             return failures.size_limit(feed) if feed.real or not evidence.count else None
-        self._keep(feed, got)
-        return self._compare(feed, reference, got, want)
+        if own_state is None:
+            self._keep(feed, got)
+        return self._compare(feed, reference, got, want, own_state or {})
 
     def _expected(self, trial: Trial) -> tuple[Runnable, Arrays] | None:
         """Return the reference that runs these inputs and its outputs, or None if there is none."""
@@ -176,12 +195,16 @@ class _Loop:
             return True
         return not self._references.refused_last_feed and not failures.is_bad_value(error)
 
-    def _compare(self, feed: Feed, reference: Runnable, got: Arrays, want: Arrays) -> Outcome[Any] | None:
+    def _compare(
+        self, feed: Feed, reference: Runnable, got: Arrays, want: Arrays, own_state: Arrays
+    ) -> Outcome[Any] | None:
         check, policy = self._check, self._check.policy
         found = Assessment(compare_all(got, want, policy.tolerance))
         if not found.passed and (second := self._second_opinion(feed, reference, got, want)):
             reference, want, found = second
-        pair = Pair(check.subject, reference, check.typed, self._setup.prepared, feed)
+        # A difference that needs an excuse is not fed back, since the next step could not tell it from a fault.
+        self._to_feed_back = (got if found.passed else want, want) if feed.steps or own_state else None
+        pair = Pair(check.subject, reference, check.typed, self._setup.prepared, feed, own_state)
         explain(found, pair, got, want, policy.tolerance, policy.excuses, policy.probes)
         found.errors += check.also(feed, got)
         self._evidence.add(feed, reference.label, found, want)

@@ -49,15 +49,15 @@ class Sampler:
         readings: Mapping[str, Reading] | None = None,
     ) -> None:
         """`types` and `readings` are those of the original's inputs, and `values` the ranges of shape inputs."""
-        self.plan, self._model, self._types, self._values, self._readings = plan, model, types, values, readings
+        self.plan, self.model, self._types, self._values, self._readings = plan, model, types, values, readings
 
     @cached_property
     def cost(self) -> Cost:
-        return Cost(self._model)
+        return Cost(self.model)
 
     @cached_property
     def roles(self) -> dict[str, Role]:
-        return roles_of(self._model, self._types, readings_of(self._model, self._readings))
+        return roles_of(self.model, self._types, readings_of(self.model, self._readings))
 
     def ends(self) -> list[tuple[str, Point]]:
         """Each profile's min, opt and max."""
@@ -98,7 +98,7 @@ class Sampler:
         chosen = []
         for low, _, high in self.plan.points:
             chosen += [("odd", point) for point in [sizes.unequal(self.plan, low, high, odd=True)] if point]
-            chosen += [("in ratio", point) for point in sizes.in_ratio(self._model, self.plan, low, high)]
+            chosen += [("in ratio", point) for point in sizes.in_ratio(self.model, self.plan, low, high)]
         known = [point for _, point in self.affordable()]
         return [pair for pair in self._distinct(chosen) if pair[1] not in known and self.cost.work(pair[1]) <= CPU_WORK]
 

@@ -11,6 +11,7 @@ from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.originals import Originals
 from trtready.checks.runnable import Runnable, on_runtime
 from trtready.checks.samples import Sampler
+from trtready.checks.steps import Stepper
 from trtready.checks.tolerance import Tolerance
 from trtready.graph import Model, dtypes
 from trtready.graph.naming import assign_names
@@ -37,6 +38,7 @@ class CheckSetup:
     prepared: Prepared
     originals: Originals
     sampler: Sampler
+    stepper: Stepper
     options: Options
     feeds: Sequence[Feed]
     """The user's own inputs."""

@@ -12,6 +12,7 @@ from trtready.report import Report, Source, Status
 from trtready.report.coverage import Coverage
 from trtready.report.findings import Boundary, Profile, Stage, StageStatus
 from trtready.report.precision import Precision
+from trtready.report.state import Stateful
 from trtready.report.verdict import caveats, verdict
 from trtready.rewrite.prepared import Prepared
 
@@ -118,6 +119,7 @@ def describe(
     coverage: Coverage | None = None,
     profiles: Sequence[Profile] | None = None,
     versions: Mapping[str, str] | None = None,
+    state: Stateful | None = None,
 ) -> Report:
     """Return the part of a report that describes the model. `profiles` are those of the build, where it added any."""
     model, plan, names = prepared.model, prepared.plan, DimNames(prepared.model)
@@ -150,6 +152,7 @@ def describe(
         profiles=plan.profiles() if profiles is None else list(profiles),
         dims=ranges,
         proposed_dims=[name for name in dict.fromkeys(plan.proposed) if any(name in named for named in ranges)],
+        state=state,
         precision=precision,
         coverage=coverage,
         versions=dict(versions or {}),

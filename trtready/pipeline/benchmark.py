@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from trtready.backends.tensorrt.engine import EngineRunner
+from trtready.backends.tensorrt.engine import EngineRunner, Interface
 from trtready.benchmark import NotTimed, benchmark_cpu, benchmark_engine
-from trtready.benchmark.sweep import feed_like
+from trtready.benchmark.sweep import feed_like, step_feeds
 from trtready.checks.inputs import Arrays
 from trtready.checks.runnable import fit
 from trtready.checks.setup import CheckSetup
@@ -12,6 +12,7 @@ from trtready.graph.save import serialise
 from trtready.outcome import Outcome
 from trtready.output.folder import ENGINE, MODEL
 from trtready.pipeline.context import Context
+from trtready.report.state import Stateful
 from trtready.report.timing import Benchmark
 from trtready.serialised import SerialisedModel
 
@@ -19,21 +20,29 @@ from trtready.serialised import SerialisedModel
 def time_result(context: Context, setup: CheckSetup, has_engine: bool) -> Outcome[Benchmark]:
     if not (has_engine and context.workers.machine.result().gpu):
         return _time_on_cpu(context, setup)
+    if (state := setup.stepper.describe()) and state.steps:
+        return _time_engine(context, step_feeds(_interface(context), state))
     feeds = [setup.sampler.feed("opt", best) for _, best, _ in setup.prepared.plan.points]
     return _time_engine(context, {feed.label: fit(feed.arrays, setup.prepared.model) for feed in feeds})
 
 
-def time_cached_engine(context: Context) -> Outcome[Benchmark]:
+def time_cached_engine(context: Context, state: Stateful | None) -> Outcome[Benchmark]:
     """Time an engine from the cache, where there is no graph to make inputs from."""
     if not (context.options.build and context.workers.machine.result().gpu):
         return Outcome("skipped", "timings are never cached, and the CPU's is not repeated", skip="not_needed")
-    with EngineRunner(context.workers.target, context.staging / ENGINE, context.options) as runner:
-        interface = runner.interface
+    interface = _interface(context)
+    if state and state.steps:
+        return _time_engine(context, step_feeds(interface, state))
     feeds = {
         f"profile {index}, opt": feed_like(interface, {name: ranges.opt for name, ranges in profile.items()})
         for index, profile in enumerate(interface.profiles)
     }
     return _time_engine(context, feeds)
+
+
+def _interface(context: Context) -> Interface:
+    with EngineRunner(context.workers.target, context.staging / ENGINE, context.options) as runner:
+        return runner.interface
 
 
 def _time_engine(context: Context, feeds: Mapping[str, Arrays]) -> Outcome[Benchmark]:

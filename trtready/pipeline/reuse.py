@@ -29,7 +29,7 @@ def reuse(context: Context, cache: Cache) -> Result | None:
         machine = context.workers.machine.result()
         if machine.gpu is None:
             stages.run("engine_check", lambda: Outcome("skipped", machine.why_not, skip="no_gpu"))
-    stages.run("benchmark", time_cached_engine, context)
+    stages.run("benchmark", time_cached_engine, context, stored.state)
     note = f"The prepared model{', the engine' * cache.reused_engine} and the checks came from the cache."
     known = replace(
         stored, stages=[replace(stage, seconds=0.0) for stage in stored.stages], notes=[*stored.notes, note]

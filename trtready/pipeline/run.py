@@ -7,6 +7,7 @@ from trtready.checks.parse import check_parse
 from trtready.checks.repair import check_repairs
 from trtready.checks.samples import Sampler
 from trtready.checks.setup import CheckSetup
+from trtready.checks.steps import Stepper
 from trtready.graph.collector import collector_paused
 from trtready.graph.save import save
 from trtready.outcome import Outcome
@@ -81,19 +82,26 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result,
         stages.outcomes = {name: outcome for name, outcome in stages.outcomes.items() if not outcome.stops_the_run}
         stages.record("repair", refused_by_tables(prepared))
     stages.run("benchmark", time_result, context, setup, stages.passed("build"))
-    description = describe(setup.prepared, setup.precision, setup.coverage, build.profiles, build.versions)
+    description = describe(
+        setup.prepared, setup.precision, setup.coverage, build.profiles, build.versions, setup.stepper.describe()
+    )
     narrowed = options.precision in ("fp16", "bf16")
     following = lesson(stages.outcomes.values(), setup.prepared.model, narrowed, avoid)
     return Result(description, stages.completed(), files), following
 
 
 def check_setup(context: Context, prepared: Prepared) -> CheckSetup:
+    sampler = Sampler(
+        prepared.model, prepared.plan, prepared.original_types, prepared.declared.values, prepared.readings
+    )
+    stepper = Stepper(sampler)
     return CheckSetup(
         prepared,
         originals_of(context.source, context.options, prepared, context.examples),
-        Sampler(prepared.model, prepared.plan, prepared.original_types, prepared.declared.values, prepared.readings),
+        sampler,
+        stepper,
         context.options,
-        context.feeds,
+        stepper.followed(context.feeds),
         lambda: context.workers.runtime,
         lambda: context.scratch,
         context.listener,

@@ -17,8 +17,10 @@ from trtready.graph import Model, Node, dtypes
 from trtready.graph.dtypes import HALVES
 from trtready.graph.naming import assign_names
 from trtready.graph.operators import MOVERS
+from trtready.options import split_io_precision
 from trtready.outcome import Outcome
 from trtready.precision import TYPES, benefits_from_half, ranges
+from trtready.precision.boundary import cache_notes, chosen_ports
 from trtready.precision.needs import Reasons
 from trtready.precision.plan import Conversion, boundary_types, widened
 from trtready.precision.retype import retyped
@@ -52,12 +54,13 @@ class _Converter:
         options = setup.options
         self._setup, self._options, self._keep_float32 = setup, options, keep_float32
         self._target = setup.prepared.settings.target
-        self._io = TYPES.get(options.io_precision or "")
-        asked = (_ARITHMETIC.get(name, "float32") for name in (options.precision, options.io_precision))
+        io_type = split_io_precision(options.io_precision)[1] or None
+        self._io, self._ports = TYPES.get(io_type or ""), chosen_ports(setup.prepared.model, options.io_precision)
+        asked = (_ARITHMETIC.get(name, "float32") for name in (options.precision, io_type))
         arithmetic = coarsest(setup.tolerance.arithmetic, *asked)
         self._tolerance = replace(setup.tolerance, arithmetic=arithmetic)
         self._reference = replace(setup.runnable, what="the model in its own precision")
-        self._summary = Precision(options.precision or "", options.io_precision)
+        self._summary = Precision(options.precision or "", io_type)
         self._notes: list[str] = []
         self._rests_on_guesses = False
         """Whether made-up inputs are why some nodes stay in float32."""
@@ -68,12 +71,14 @@ class _Converter:
             model, outcome = self._narrow(trials_for(setup))
         else:
             model = widened(setup.prepared.model, self._target) if precision else setup.prepared.model
-            model = retyped(model, {}, boundary_types(model, self._io))
+            model = retyped(model, {}, boundary_types(model, self._io, self._ports))
             outcome = self._check(model, trials_for(setup).checked if self._io in HALVES else setup.trials)
         summary = completed(self._summary, model, setup.prepared.plan, outcome)
         prepared = replace(setup.prepared, model=model)
         converted = replace(setup, prepared=prepared, precision=summary, trials=[Trial(t.feed) for t in setup.trials])
         outcome = worded(outcome, summary, self._options, has_products(model), self._rests_on_guesses)
+        if precision in _ARITHMETIC and precision and summary.half_share:
+            self._notes += cache_notes(model, precision)
         return replace(outcome, product=converted, notes=[*outcome.notes, *self._notes])
 
     def _narrow(self, trials: Trials) -> tuple[Model, Outcome[Any]]:
@@ -134,7 +139,7 @@ class _Converter:
         return probe.read(results) if results else None
 
     def _written(self, conversion: Conversion, kept: Reasons) -> Model:
-        return conversion.result(kept, boundary_types(conversion.model, self._io))
+        return conversion.result(kept, boundary_types(conversion.model, self._io, self._ports))
 
     def _check(self, model: Model, trials: Sequence[Trial], locates: bool = True, margin: float = 1) -> Outcome[Any]:
         """Compare the model, with every result really rounded, to the model in its own precision."""

@@ -22,8 +22,8 @@ def widened(model: Model, target: Target) -> Model:
     return retyped(model, dict.fromkeys(able, dtypes.FLOAT), {})
 
 
-def boundary_types(model: Model, dtype: int | None) -> dict[Value, int]:
-    """Return the inputs and outputs to convert to `dtype`. An input used only as a size or a coordinate is left."""
+def boundary_types(model: Model, dtype: int | None, names: Collection[str]) -> dict[Value, int]:
+    """Return `dtype` for the named inputs and outputs. An input used only as a size or a coordinate is left."""
     if dtype is None:
         return {}
     exact = set(needs.coordinates(list(model.graph.walk()))) if dtype in HALVES else set()
@@ -32,8 +32,9 @@ def boundary_types(model: Model, dtype: int | None) -> dict[Value, int]:
         readers = value.consumers()
         return bool(readers) and all(_is_exact(value, reader, exact) for reader in readers)
 
-    inputs = [value for value in model.graph.inputs if not keeps_its_type(value)]
-    return {value: dtype for value in (*inputs, *model.graph.outputs) if is_real(value)}
+    inputs = [value for value in model.graph.inputs if value.name in names and not keeps_its_type(value)]
+    outputs = [value for name, value in zip(model.output_names, model.graph.outputs, strict=True) if name in names]
+    return {value: dtype for value in (*inputs, *outputs) if is_real(value)}
 
 
 def _is_exact(value: Value, reader: Node, exact: set[Node]) -> bool:

@@ -18,16 +18,25 @@ def headline(benchmark: Benchmark) -> str:
     if not benchmark.on_gpu:
         before = f", and the original {milliseconds(baseline.median)} ms" if baseline else ""
         return f"on the CPU, not the engine: the prepared model takes {milliseconds(subject.median)} ms{before}"
+    if tokens := _tokens(benchmark):
+        return f"{tokens}, on {benchmark.device}"
     against = f", {point.speedup:.2f} times the CUDA provider's speed" if point.speedup else ""
     figures = f"median {milliseconds(subject.median)} ms, p99 {milliseconds(subject.p99)} ms"
     line = f"{figures}, {subject.throughput:,.0f} runs/s on {benchmark.device}{against}"
     return ". ".join(text.removesuffix(".") for text in (line, *subject.warnings))
 
 
+def _tokens(benchmark: Benchmark) -> str:
+    """A decoder's two times, or "" for another model."""
+    times = {"to the first token": benchmark.first_token_ms, "per token": benchmark.per_token_ms}
+    return " and ".join(f"{milliseconds(time)} ms {what}" for what, time in times.items() if time is not None)
+
+
 def summary(result: BenchResult) -> str:
     benchmark = result.benchmark
     timings = [(point, timing) for point in benchmark.points for timing in (point.subject, point.baseline) if timing]
     remarks = [f"{point.label} {timing.label}: {text}".strip() for point, timing in timings for text in timing.warnings]
+    remarks += [f"The engine takes {tokens}."] if (tokens := _tokens(benchmark)) else []
     for change in result.changes:
         verdict = "within the limit" if change.passed else "past the limit"
         times = f"from {milliseconds(change.before)} to {milliseconds(change.after)} ms"

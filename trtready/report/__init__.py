@@ -6,6 +6,7 @@ from typing import Any, Literal
 from trtready.report.coverage import Coverage
 from trtready.report.findings import Blocker, Boundary, Comparison, Divergence, Profile, Repair, Stage
 from trtready.report.precision import Precision
+from trtready.report.state import Stateful
 from trtready.report.timing import Benchmark
 from trtready.version import __version__
 
@@ -59,6 +60,7 @@ class Report:
     profiles: list[Profile] = field(default_factory=list)
     dims: list[dict[str, list[int]]] = field(default_factory=list)
     proposed_dims: list[str] = field(default_factory=list)
+    state: Stateful | None = None
     comparisons: list[Comparison] = field(default_factory=list)
     coverage: Coverage | None = None
     divergence: Divergence | None = None

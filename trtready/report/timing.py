@@ -53,6 +53,10 @@ class Benchmark:
     on_gpu: bool = False
     points: list[Point] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    first_token_ms: float | None = None
+    """For a decoder: the engine's median on a prompt with no past."""
+    per_token_ms: float | None = None
+    """For a decoder: the engine's median on one step with a past."""
 
 
 @dataclass

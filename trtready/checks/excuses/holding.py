@@ -137,7 +137,7 @@ def first_wrong_stretch(
         values = pair.reference.probe(dict.fromkeys([*targets, *frontier]), pair.feed.arrays)
         given = {name: values[name] for name in held if name in values}
         feed = pair.feed.arrays | given | {_HELD + name: array for name, array in given.items()}
-        got = _holding(pair.subject, targets, given).run(feed)
+        got = _holding(pair.subject, targets, given).run(feed | pair.own_state)
         tolerances = {name: tolerance if name in outputs and name not in held else inner for name in targets}
         found = Assessment([error for n in targets for error in compare_all(got, {n: values[n]}, tolerances[n])])
         for name in found.wrong:

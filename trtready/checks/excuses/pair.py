@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from trtready.checks.compare import all_passed
-from trtready.checks.inputs import Feed
+from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.locate import FirstDifference
 from trtready.checks.runnable import Runnable
 from trtready.graph import Value, dtypes
@@ -26,6 +26,8 @@ class Pair:
     make_typed: Callable[[], Runnable]
     prepared: Prepared
     feed: Feed
+    own_state: Arrays = field(default_factory=dict)
+    """What the subject was given instead of the feed's state."""
 
     @cached_property
     def typed(self) -> Runnable:
