@@ -173,3 +173,21 @@ def test_the_noise_of_a_bin_that_cancels_follows_its_own_spectrum(prepare, plant
     assert prepare(proto).status == "ready"
     plant("Gather", lambda node, op: None if node.rules else op.Add(op.Gather(*node, axis=3), 1e-3))
     assert prepare(proto).status == "mismatch"
+
+
+def test_half_precision_for_real_inputs_is_not_held_to_the_loud_ones_that_steering_makes(
+    on_gpu, simulated_gpu, tmp_path
+):
+    text = """(float[4,32] x) => (float[4,64] y, bool[4,32] clipped) {
+        h = MatMul(x, w) t = Tanh(h) g = MatMul(t, v) y = Add(g, h) clipped = Greater(x, most) }"""
+    proto = model(text, w=normal(32, 64) / 6, v=normal(64, 64) / 8, most=np.float32(60000))
+    np.save(tmp_path / "x.npy", normal(4, 32))
+    simulated_gpu.set(half=True)
+    report = on_gpu(proto, precision="fp16", inputs=tmp_path / "x.npy")
+    assert report.precision.half_share == 1 and len(simulated_gpu.builds) == 1
+    assert "'clipped' was always constant in the engine check" in report.verdict
+
+
+def test_an_input_that_is_an_output_too_may_be_in_half_precision(prepare):
+    proto = model("(float[2,8] x) => (float[2,8] x, float[2,8] y) { y = MatMul(x, w) }", w=normal(8, 8))
+    assert prepare(proto, precision="fp16", io_precision="fp16").status == "ready"

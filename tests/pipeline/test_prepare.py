@@ -74,6 +74,7 @@ def test_a_fault_that_names_no_node_is_narrowed_down(prepare, monkeypatch, tmp_p
 
     monkeypatch.setattr("trtready.pipeline.build.blame", without_names)
     monkeypatch.setattr("trtready.target.Target.refusals", lambda self, node: ())
+    monkeypatch.setattr("trtready.pipeline.graph_stage.blockers_in_profiles", lambda *_: [])
     lines = [f"v{i + 1} = Sin(v{i})" for i in range(12)]
     lines[7] = "[sort] v8, order = TopK(v7, k)"
     proto = model(f"(float[6000] v0) => (float[] v12) {{ {' '.join(lines)} }}", k=[5000])

@@ -53,7 +53,7 @@ def check_engine(setup: CheckSetup, engines: Engines) -> Outcome[Any]:
     )
     steering = Steering(setup, lambda: setup.runnable, any(node.op == "If" for node in model.graph.walk()))
     outcome = run_check(
-        setup, check, lambda evidence: itertools.chain(_feeds(setup, evidence), steering.feeds(evidence))
+        setup, check, lambda evidence: itertools.chain(_feeds(setup, evidence), _steered(setup, steering, evidence))
     )
     assert outcome.product
     if outcome.result == "skipped" and setup.options.require_gpu:
@@ -88,6 +88,11 @@ def _feeds(setup: CheckSetup, evidence: Evidence) -> Iterator[Trial]:
     yield from (Trial(setup.sampler.feed(*end)) for end in ends if setup.sampler.plan.sizing.shapes(end[1]) not in seen)
     if not is_for_real_inputs:
         yield from battery_to_try(setup, evidence, usual_only=setup.precision is not None)
+
+
+def _steered(setup: CheckSetup, steering: Steering, evidence: Evidence) -> Iterator[Trial]:
+    """A precision that we chose does not answer to unusual inputs. What only they would reach is a gap."""
+    return (trial for trial in steering.feeds(evidence) if not (setup.precision and trial.feed.unusual))
 
 
 def _references(setup: CheckSetup) -> Iterator[Runnable]:

@@ -242,6 +242,7 @@ class _Loop:
         unseen = evidence.describe_unseen()
         if not evidence.is_enough:
             reason = f"the comparison showed nothing ({unseen}): give other --inputs"
+            reason = reason if unseen else "it has no output that can be compared"
             return Outcome("skipped", reason, skip="showed_nothing", gaps=evidence.gaps)
         served = " and ".join(dict.fromkeys(reference.label for reference in self._findings.served))
         reason = (

@@ -99,7 +99,8 @@ def in_float32(model: Model, halves: frozenset[int], every_node: bool = True) ->
         for graph in twin.graph.graphs():
             for value in graph.inputs:
                 if value.dtype in halves:
-                    edit.reroute(value, _widen_and_round(edit, value))
+                    is_passed_through = graph is twin.graph and value.name in twin.output_names
+                    edit.reroute(value, _widen_and_round(edit, value), outputs=not is_passed_through)
             for node in graph.nodes:
                 for value in node:
                     if value.tensor is not None and value.dtype in halves and value not in widened:
