@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trtready.errors import InputError
 from trtready.graph import Model, Value, dims, dtypes
@@ -50,6 +50,22 @@ class ProfilePlan:
             s for s in self.sizing.symbols if s.value is None or (_is_free(s.value) and not dims.as_symbol(s.value))
         ]
         return [{symbol.name: [point[symbol] for point in points] for symbol in shown} for points in self.points]
+
+    def capped(self, symbol: Symbol, most: int, why: str = "") -> "ProfilePlan | None":
+        """Return the plan with one dimension at `most` or below, or None if the model runs at no such sizes.
+
+        The related dimensions follow, and a profile that starts above `most` is dropped. `why` goes into the report.
+        """
+        symbol = dims.as_symbol(self.sizing.follows.get(symbol)) or symbol
+        kept = []
+        for low, best, high in (points for points in self.points if points[0][symbol] <= most):
+            limits = {s: (low[s], high[s]) for s in low} | {symbol: (low[symbol], min(most, high[symbol]))}
+            top = self.sizing.nearest(high | {symbol: limits[symbol][1]}, (), limits)
+            if top is None:
+                return None
+            wish = {s: min(best[s], top[s]) for s in best}
+            kept.append([low, self.sizing.nearest(wish, (), {s: (low[s], top[s]) for s in low}) or top, top])
+        return replace(self, points=kept) if kept else None
 
 
 def _is_free(dim: dims.Dim) -> bool:
