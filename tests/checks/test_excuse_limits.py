@@ -191,3 +191,9 @@ def test_half_precision_for_real_inputs_is_not_held_to_the_loud_ones_that_steeri
 def test_an_input_that_is_an_output_too_may_be_in_half_precision(prepare):
     proto = model("(float[2,8] x) => (float[2,8] x, float[2,8] y) { y = MatMul(x, w) }", w=normal(8, 8))
     assert prepare(proto, precision="fp16", io_precision="fp16").status == "ready"
+
+
+def test_an_engine_whose_outputs_are_all_random_runs_only_at_the_ends_of_its_profile(on_gpu, simulated_gpu):
+    report = on_gpu(network("float[n,64] y", "r = RandomNormalLike(u) y = Add(u, r)"), dim="n=2:4:8")
+    assert "it has no output that can be compared" in report.verdict
+    assert [run.shapes["x"][0] for run in simulated_gpu.runs] == [2, 4, 8]

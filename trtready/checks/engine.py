@@ -85,9 +85,16 @@ def _feeds(setup: CheckSetup, evidence: Evidence) -> Iterator[Trial]:
     for trial in feeds_to_try(setup, ends, evidence):
         seen.append(trial.feed.shapes)
         yield trial
+        if _has_nothing_to_compare(evidence):
+            break
     yield from (Trial(setup.sampler.feed(*end)) for end in ends if setup.sampler.plan.sizing.shapes(end[1]) not in seen)
-    if not is_for_real_inputs:
+    if not is_for_real_inputs and not _has_nothing_to_compare(evidence):
         yield from battery_to_try(setup, evidence, usual_only=setup.precision is not None)
+
+
+def _has_nothing_to_compare(evidence: Evidence) -> bool:
+    """Whether every output is random. On odd inputs, the engine's draws could then fail where the reference's ran."""
+    return bool(evidence.comparisons) and not evidence.comparisons[-1].outputs
 
 
 def _steered(setup: CheckSetup, steering: Steering, evidence: Evidence) -> Iterator[Trial]:
