@@ -16,9 +16,9 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import onnxruntime_pybind11_state as refusals
 
 from trtready.backends.tensorrt.builder import EngineBuilder
-from trtready.checks.inputs import Feed
 from trtready.graph.files import Source
 from trtready.graph.save import save
+from trtready.inputs import Feed
 from trtready.options import Options
 from trtready.pipeline.folding import fold_graph
 from trtready.pipeline.graph_stage import make_target, prepare_graph

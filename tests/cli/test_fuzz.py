@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 from tests.support import GRAPH_ONLY, assert_same, build_faults, model, normal, run, write
-from trtready.checks.inputs import read_feeds, to_polygraphy
 from trtready.errors import InputError
 from trtready.graph import Claim, dtypes
+from trtready.inputs.reader import read_feeds, to_polygraphy
 from trtready.profiles.request import parse_ranges, parse_shapes
 from trtready.report.codec import read_report
 

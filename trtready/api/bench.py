@@ -9,9 +9,9 @@ import numpy as np
 from trtready.backends import machine
 from trtready.backends.tensorrt.engine import EngineRunner, Feed, Interface
 from trtready.benchmark import TRTEXEC, benchmark_engine, regression, sweep
-from trtready.checks.inputs import read_feeds
 from trtready.errors import InputError, MachineError
 from trtready.graph import Claim, dtypes
+from trtready.inputs.reader import read_feeds
 from trtready.options import BenchOptions, Options, StrPath
 from trtready.report import SCHEMA_VERSION, Report
 from trtready.report.codec import read_report

@@ -9,7 +9,6 @@ import numpy as np
 
 from trtready.checks.evidence import Evidence
 from trtready.checks.excuses import FROM_OUTSIDE
-from trtready.checks.inputs import Arrays
 from trtready.checks.references import references
 from trtready.checks.run import Check, Policy, run_check
 from trtready.checks.runnable import Runnable, Runner
@@ -17,6 +16,7 @@ from trtready.checks.setup import CheckSetup, Trial
 from trtready.graph import dims
 from trtready.graph.dims import Symbol, evaluate
 from trtready.graph.dtypes import Array
+from trtready.inputs import Arrays
 from trtready.outcome import Outcome
 from trtready.repairs.batch import baked_batch
 from trtready.report.findings import Blocker

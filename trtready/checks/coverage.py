@@ -8,13 +8,13 @@ from trtready.backends.onnxruntime import RunError
 from trtready.checks.branches import Branch, can_force, forced, listed
 from trtready.checks.compare import shows_nothing
 from trtready.checks.failures import GIVE_INPUTS
-from trtready.checks.inputs import Feed
 from trtready.checks.run import Check, Findings, run_check
 from trtready.checks.runnable import Runnable
 from trtready.checks.setup import CheckSetup, Trial
 from trtready.checks.steering import Steering
 from trtready.graph import Node, Value, dtypes
 from trtready.graph.walk import reads, upstream, with_inner
+from trtready.inputs import Feed
 from trtready.outcome import Outcome
 from trtready.profiles.cost import bytes_of, multiply_adds
 from trtready.profiles.sizing import Point

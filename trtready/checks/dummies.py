@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trtready.checks.inputs import Feed
 from trtready.graph.dtypes import Array
+from trtready.inputs import Feed
 from trtready.profiles.readings import Reading
 
 _SMALL = 8

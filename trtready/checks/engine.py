@@ -13,13 +13,13 @@ from trtready.checks.branches import listed
 from trtready.checks.evidence import Evidence
 from trtready.checks.excuses import FROM_OUTSIDE
 from trtready.checks.feeds import battery_to_try, feeds_to_try, real_feeds, stretched_feeds
-from trtready.checks.inputs import Arrays
 from trtready.checks.references import references
 from trtready.checks.run import Check, Findings, Policy, run_check
 from trtready.checks.runnable import Opener, Runnable, Runner
 from trtready.checks.setup import CheckSetup, Trial
 from trtready.checks.steering import Steering
 from trtready.checks.tolerance import coarsest
+from trtready.inputs import Arrays
 from trtready.outcome import Outcome
 
 _MOST_NAMED = 5

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from trtready.checks.excuses import Assessment
-from trtready.checks.inputs import Arrays, Feed
+from trtready.inputs import Arrays, Feed
 from trtready.report.findings import Comparison, OutputError
 
 _MOST_NAMED = 3

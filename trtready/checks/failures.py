@@ -9,12 +9,12 @@ import numpy as np
 from trtready.backends.onnxruntime import RunError
 from trtready.checks.compare import is_float
 from trtready.checks.excuses import Assessment, Pair
-from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.locate import FirstDifference
 from trtready.checks.runnable import Runnable
 from trtready.checks.setup import CheckSetup
 from trtready.graph import Node, dtypes
 from trtready.graph.walk import reads, upstream, with_inner
+from trtready.inputs import Arrays, Feed
 from trtready.outcome import Outcome, Repro
 from trtready.report.findings import Blocker, Divergence
 from trtready.rewrite.findings import blocker_at

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from trtready.checks.dummies import vouching
 from trtready.checks.evidence import Evidence
 from trtready.checks.guesses import Group
-from trtready.checks.inputs import Feed
 from trtready.checks.samples import CPU_WORK, STYLES
 from trtready.checks.setup import CheckSetup, Trial
+from trtready.inputs import Feed
 from trtready.profiles.sizing import Point
 
 _MOST_POINTS = 3

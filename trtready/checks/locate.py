@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from trtready.checks.compare import compare
-from trtready.checks.inputs import Arrays
 from trtready.checks.runnable import Runnable
 from trtready.checks.tolerance import Tolerance
 from trtready.graph.walk import reads, upstream
+from trtready.inputs import Arrays
 
 _INSIDE_MARGIN = 4
 _PROBES = 32

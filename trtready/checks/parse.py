@@ -9,7 +9,6 @@ from trtready.backends.onnxruntime import RunError
 from trtready.backends.tensorrt.readback.network import Network, Unreadable
 from trtready.checks import variants
 from trtready.checks.excuses import ON_CPU
-from trtready.checks.inputs import Feed
 from trtready.checks.run import Check, Policy, run_check
 from trtready.checks.runnable import Runnable
 from trtready.checks.second_opinion import without_known_faults
@@ -18,6 +17,7 @@ from trtready.graph import Node
 from trtready.graph.collector import collector_paused
 from trtready.graph.files import open_model
 from trtready.graph.load import load
+from trtready.inputs import Feed
 from trtready.outcome import Outcome
 from trtready.report.findings import Divergence
 from trtready.serialised import SerialisedModel

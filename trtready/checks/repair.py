@@ -12,13 +12,13 @@ from trtready.checks.evidence import Evidence
 from trtready.checks.excuses import ON_CPU
 from trtready.checks.failures import node_named_in
 from trtready.checks.feeds import battery_to_try, feeds_to_try, is_worth_a_battery, real_feeds
-from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.references import references, second_opinion, typed_reference
 from trtready.checks.run import Check, Findings, Policy, run_check
 from trtready.checks.setup import CheckSetup, Trial
 from trtready.checks.steering import Steering
 from trtready.checks.upgrade import check_upgrade
 from trtready.graph.dims import evaluate
+from trtready.inputs import Arrays, Feed
 from trtready.outcome import Outcome
 from trtready.report.findings import Blocker, OutputError, Repair
 from trtready.rewrite.findings import blocker_at

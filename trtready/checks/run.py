@@ -10,11 +10,11 @@ from trtready.checks import failures
 from trtready.checks.compare import compare_all
 from trtready.checks.evidence import Evidence
 from trtready.checks.excuses import Assessment, Excuse, Pair, explain
-from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.runnable import FirstThatRuns, Runnable
 from trtready.checks.setup import CheckSetup, Trial
 from trtready.checks.tolerance import Tolerance
 from trtready.graph import Model
+from trtready.inputs import Arrays, Feed
 from trtready.outcome import Outcome
 from trtready.report.findings import OutputError
 

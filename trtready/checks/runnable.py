@@ -10,13 +10,13 @@ from typing import Protocol
 import numpy as np
 
 from trtready.backends.onnxruntime import NAMES, Provider, RunError, Runtime, RunTimeout
-from trtready.checks.inputs import Arrays
 from trtready.errors import OutOfMemory
 from trtready.graph import Model, Value, dtypes
 from trtready.graph.clone import clone
 from trtready.graph.naming import assign_names
 from trtready.graph.save import serialise
 from trtready.graph.walk import tensors_of
+from trtready.inputs import Arrays
 from trtready.serialised import SerialisedModel
 
 

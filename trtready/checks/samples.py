@@ -11,11 +11,11 @@ from numpy.random import Generator
 
 from trtready.checks import sizes, values
 from trtready.checks.guesses import GROUPS, Group, Guess, guesses_for
-from trtready.checks.inputs import Feed
 from trtready.checks.roles import Role, roles_of
 from trtready.graph import Model, dims, dtypes
 from trtready.graph.dims import evaluate
 from trtready.graph.dtypes import Array
+from trtready.inputs import Feed
 from trtready.profiles.cost import Cost
 from trtready.profiles.plan import ProfilePlan
 from trtready.profiles.readings import Reading, readings_of

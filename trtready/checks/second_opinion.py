@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from trtready.checks.inputs import Arrays
 from trtready.checks.runnable import Runnable, Runner
 from trtready.checks.runtime_faults import evaluator_knows, known_faults
 from trtready.checks.setup import CheckSetup
 from trtready.graph import Model, Node
 from trtready.graph.walk import reads, with_inner
+from trtready.inputs import Arrays
 
 _MOST_NODES = 32
 """Each takes a run of all that lies before it."""

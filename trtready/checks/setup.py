@@ -7,7 +7,6 @@ from pathlib import Path
 
 from trtready.backends.onnxruntime import Provider, Runtime
 from trtready.checks import variants
-from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.originals import Originals
 from trtready.checks.runnable import Runnable, on_runtime
 from trtready.checks.samples import Sampler
@@ -15,6 +14,7 @@ from trtready.checks.steps import Stepper
 from trtready.checks.tolerance import Tolerance
 from trtready.graph import Model, dtypes
 from trtready.graph.naming import assign_names
+from trtready.inputs import Arrays, Feed
 from trtready.options import Options
 from trtready.progress import Listener, silent
 from trtready.report.coverage import Coverage

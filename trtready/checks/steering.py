@@ -14,7 +14,6 @@ import numpy as np
 from trtready.backends.onnxruntime import RunError, RunTimeout
 from trtready.checks.branches import TAKEN, Branch, branch_probe, branches_in
 from trtready.checks.evidence import Evidence
-from trtready.checks.inputs import Feed
 from trtready.checks.runnable import FirstThatRuns, Runnable
 from trtready.checks.samples import CPU_WORK
 from trtready.checks.setup import CheckSetup, Trial
@@ -22,6 +21,7 @@ from trtready.graph import Node, Value, dtypes
 from trtready.graph.dtypes import Array
 from trtready.graph.operators import names
 from trtready.graph.walk import reach, reads
+from trtready.inputs import Feed
 from trtready.profiles.cost import Cost
 
 _COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")

@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.samples import CPU_WORK, Sampler
 from trtready.graph import dims
 from trtready.graph.dims import Symbol
 from trtready.graph.dtypes import Array
+from trtready.inputs import Arrays, Feed
 from trtready.profiles.sizing import Point
 from trtready.profiles.state import State, states_of
 from trtready.report.state import FIRST_TOKEN, NEXT_TOKEN, Stateful, StatePair

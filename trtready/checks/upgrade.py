@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trtready.checks.excuses import Excuse
-from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.references import as_reference, typed_reference
 from trtready.checks.run import Check, Policy, run_check
 from trtready.checks.runnable import Runnable, Runner
 from trtready.checks.setup import CheckSetup, Trial
 from trtready.graph import dtypes
 from trtready.graph.walk import reads, with_inner
+from trtready.inputs import Arrays, Feed
 from trtready.outcome import Outcome
 from trtready.rewrite.opsets import needs_upgrade
 

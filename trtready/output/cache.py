@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtready.backends.machine import Gpu, Product, rtx_capabilities
-from trtready.checks.inputs import Arrays, Feed
 from trtready.graph.dtypes import Array
+from trtready.inputs import Arrays, Feed
 from trtready.options import SPECS, Options, path
 from trtready.output.folder import ENGINE, MODEL, MODEL_FILES
 from trtready.output.store import Store, digest_of

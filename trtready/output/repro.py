@@ -8,9 +8,9 @@ import numpy as np
 
 from trtready.backends.machine import Product
 from trtready.backends.tensorrt.trtexec import trtexec_line
-from trtready.checks.inputs import to_polygraphy
 from trtready.graph.dtypes import Array
 from trtready.graph.save import save
+from trtready.inputs.reader import to_polygraphy
 from trtready.options import Options
 from trtready.outcome import Repro
 

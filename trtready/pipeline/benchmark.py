@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from trtready.backends.tensorrt.engine import EngineRunner, Interface
 from trtready.benchmark import NotTimed, benchmark_cpu, benchmark_engine
 from trtready.benchmark.sweep import feed_like, step_feeds
-from trtready.checks.inputs import Arrays
 from trtready.checks.runnable import fit
 from trtready.checks.setup import CheckSetup
 from trtready.graph.save import serialise
+from trtready.inputs import Arrays
 from trtready.outcome import Outcome
 from trtready.output.folder import ENGINE, MODEL
 from trtready.pipeline.context import Context

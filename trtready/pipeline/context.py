@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtready.checks.inputs import Feed
 from trtready.graph.files import Source
+from trtready.inputs import Feed
 from trtready.options import Options
 from trtready.pipeline.workers import Workers
 from trtready.progress import Listener, silent

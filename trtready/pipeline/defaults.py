@@ -10,12 +10,12 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from trtready.checks.inputs import Feed
 from trtready.errors import InputError
 from trtready.graph import dtypes
 from trtready.graph.files import Source
 from trtready.graph.tensor import Tensor
 from trtready.graph.weights import Weights
+from trtready.inputs import Feed
 from trtready.options import Options
 from trtready.profiles.request import Shapes, read_request
 

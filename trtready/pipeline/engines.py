@@ -8,9 +8,9 @@ from trtready.backends.child import ChildError
 from trtready.backends.onnxruntime import RunError
 from trtready.backends.tensorrt.engine import EngineRunner
 from trtready.checks.engine import Engines
-from trtready.checks.inputs import Arrays
 from trtready.checks.runnable import Runner
 from trtready.graph import Model
+from trtready.inputs import Arrays
 from trtready.outcome import Outcome
 from trtready.pipeline.blame import build_part
 from trtready.pipeline.context import Context

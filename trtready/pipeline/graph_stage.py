@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from trtready.checks.dummies import vouching
-from trtready.checks.inputs import Feed
 from trtready.checks.originals import Originals
 from trtready.checks.tolerance import given_tolerances
 from trtready.checks.variants import has_own_draws
@@ -14,6 +13,7 @@ from trtready.graph import Model, Value, dims
 from trtready.graph.collector import collector_paused
 from trtready.graph.files import Source
 from trtready.graph.load import load
+from trtready.inputs import Feed
 from trtready.options import Options
 from trtready.pipeline.batch import fold_with_the_right_batch
 from trtready.pipeline.folding import Folded, fold_graph

@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx
 
-from trtready.checks.inputs import Feed, read_feeds
 from trtready.errors import InputError
 from trtready.graph import Claim
 from trtready.graph.files import Source, open_model
 from trtready.graph.load import claim_of, load
 from trtready.graph.verbatim import external_tensors
 from trtready.graph.weights import Weights
+from trtready.inputs import Feed
+from trtready.inputs.reader import read_feeds
 from trtready.options import Options, StrPath
 from trtready.output.versions import Versions
 

@@ -8,7 +8,6 @@ from typing import Any
 from trtready.backends.onnxruntime import RunError, RunTimeout
 from trtready.checks import variants
 from trtready.checks.excuses import Excuse
-from trtready.checks.inputs import Feed
 from trtready.checks.run import Check, Policy, run_check
 from trtready.checks.runnable import Runnable
 from trtready.checks.setup import CheckSetup, Trial
@@ -17,6 +16,7 @@ from trtready.graph import Model, Node, dtypes
 from trtready.graph.dtypes import HALVES
 from trtready.graph.naming import assign_names
 from trtready.graph.operators import MOVERS
+from trtready.inputs import Feed
 from trtready.options import split_io_precision
 from trtready.outcome import Outcome
 from trtready.precision import TYPES, benefits_from_half, ranges

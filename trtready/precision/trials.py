@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from trtready.backends.onnxruntime import RunError, RunTimeout
 from trtready.checks.feeds import real_feeds, stretched_feeds
-from trtready.checks.inputs import Feed
 from trtready.checks.runnable import FirstThatRuns
 from trtready.checks.samples import Guesses
 from trtready.checks.setup import CheckSetup, Trial
+from trtready.inputs import Feed
 from trtready.profiles.sizing import Point
 
 

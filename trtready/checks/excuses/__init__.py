@@ -10,9 +10,9 @@ from trtready.backends.onnxruntime import RunError, RunTimeout
 from trtready.checks.excuses import holding, rows, thresholds
 from trtready.checks.excuses.noise import Noise
 from trtready.checks.excuses.pair import Assessment, Pair, unreproducible
-from trtready.checks.inputs import Arrays
 from trtready.checks.locate import Search
 from trtready.checks.tolerance import Tolerance
+from trtready.inputs import Arrays
 
 __all__ = ["FROM_OUTSIDE", "ON_CPU", "Assessment", "Excuse", "Pair", "explain"]
 

@@ -14,7 +14,6 @@ from trtready.checks import tolerance as limits
 from trtready.checks.compare import compare_all, is_float
 from trtready.checks.excuses.noise import Noise
 from trtready.checks.excuses.pair import Assessment, Pair
-from trtready.checks.inputs import Arrays
 from trtready.checks.runnable import Runnable
 from trtready.checks.tolerance import Tolerance
 from trtready.graph import Node, Value, dtypes
@@ -23,6 +22,7 @@ from trtready.graph.dtypes import Array
 from trtready.graph.edit import Editor
 from trtready.graph.operators import MOVERS, names
 from trtready.graph.walk import reach, reads
+from trtready.inputs import Arrays
 
 _HELD = "trtready::held/"
 _BYTES_AT_ONCE = 1 << 28

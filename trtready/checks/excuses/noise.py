@@ -9,7 +9,6 @@ import numpy as np
 from trtready.checks import tolerance as limits
 from trtready.checks.bounds import as_real, bounds_of, ordinary, parts, slice_sums
 from trtready.checks.compare import compare, gaps_between, is_float, relative_error
-from trtready.checks.inputs import Arrays
 from trtready.checks.runnable import Runnable
 from trtready.checks.tolerance import BARS, Arithmetic, Tolerance
 from trtready.graph import Model, Node, Value, dtypes
@@ -17,6 +16,7 @@ from trtready.graph.clone import clone
 from trtready.graph.dtypes import Array
 from trtready.graph.edit import Editor, Place
 from trtready.graph.operators import names
+from trtready.inputs import Arrays
 
 RUNS = 4
 """How many runs with different errors measure a model's noise, at most."""

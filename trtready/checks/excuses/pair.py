@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from trtready.checks.compare import all_passed
-from trtready.checks.inputs import Arrays, Feed
 from trtready.checks.locate import FirstDifference
 from trtready.checks.runnable import Runnable
 from trtready.graph import Value, dtypes
 from trtready.graph.walk import tensors_of
+from trtready.inputs import Arrays, Feed
 from trtready.profiles.cost import bytes_of
 from trtready.report.findings import OutputError
 from trtready.rewrite.prepared import Prepared

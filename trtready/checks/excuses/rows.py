@@ -16,13 +16,13 @@ from trtready.checks.bounds import bounds_of
 from trtready.checks.compare import compare, is_float
 from trtready.checks.excuses.noise import Noise, slack_of
 from trtready.checks.excuses.pair import Assessment, Pair, unreproducible
-from trtready.checks.inputs import Arrays
 from trtready.checks.meaning import Meaning
 from trtready.checks.tolerance import Tolerance
 from trtready.graph import Node, Value, dims
 from trtready.graph.dtypes import Array
 from trtready.graph.operators import names
 from trtready.graph.walk import upstream, with_inner
+from trtready.inputs import Arrays
 
 _MOST_ROWS = 1 << 13
 _MOST_COLUMNS = 32

@@ -10,12 +10,12 @@ from trtready.checks.compare import compare, is_float
 from trtready.checks.excuses.holding import decides
 from trtready.checks.excuses.noise import Noise, slack_of
 from trtready.checks.excuses.pair import Assessment, Pair, unreproducible
-from trtready.checks.inputs import Arrays
 from trtready.checks.tolerance import Tolerance
 from trtready.graph import Node, Value, dtypes
 from trtready.graph.dtypes import Array
 from trtready.graph.operators import MOVERS, names
 from trtready.graph.walk import reach
+from trtready.inputs import Arrays
 
 _POINTWISE = MOVERS | names(
     "Abs Add And Cast Clip DequantizeLinear Div Max Min Mul Neg Not Or Relu Resize Sub Where Xor"

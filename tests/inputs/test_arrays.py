@@ -6,10 +6,10 @@ import pytest
 from polygraphy.json import load_json, save_json
 
 from tests.support import model, normal, prepared
-from trtready.checks.inputs import read_feeds, to_polygraphy
 from trtready.checks.samples import Sampler
 from trtready.errors import InputError
 from trtready.graph import Claim, dtypes
+from trtready.inputs.reader import read_feeds, to_polygraphy
 
 WANTED = {"x": Claim(dtypes.FLOAT, ("n", 2)), "ids": Claim(dtypes.INT64, (2,))}
 FEED = {"x": np.float32([[0.5, -1]]), "ids": np.array([3, 4])}

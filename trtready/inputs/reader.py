@@ -8,7 +8,6 @@ import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,28 +19,11 @@ from trtready.errors import InputError, choices
 from trtready.graph import Claim, dtypes
 from trtready.graph.dtypes import Array
 from trtready.graph.weights import Weights
+from trtready.inputs import Arrays, Feed
 from trtready.options import StrPath
 
-Arrays = dict[str, Array]
 MOST_BYTES = 1 << 33
 _FORMATS = ".npz, .npy, Polygraphy's JSON or a test_data_set_N folder"
-
-
-@dataclass
-class Feed:
-    """One set of inputs, in the original model's types."""
-
-    label: str
-    arrays: Arrays
-    real: bool = False
-    steps: int = 0
-    """For a model with state: how many steps follow, each on the outputs of the one before."""
-    unusual: bool = False
-    """Made up to reach a corner of the graph, at a scale that says nothing about real inputs."""
-
-    @property
-    def shapes(self) -> dict[str, list[int]]:
-        return {name: list(array.shape) for name, array in self.arrays.items()}
 
 
 def read_feeds(
