@@ -1,5 +1,6 @@
 """The options of `prepare`, defined once for the command line, plan files and the Python API."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -79,6 +80,48 @@ def capability(value: object) -> int:
     if not match:
         raise ValueError("expected a compute capability such as 8.9")
     return int(match[1] + match[2])
+
+
+def split_settings(value: str) -> list[tuple[str, Any]]:
+    """Read `flag=true,sizes=[1,2]` as names with their values. A list needs no brackets."""
+    found: list[tuple[str, Any]] = []
+    rest = value.strip()
+    while rest or not found:
+        match = re.match(r"([^=]+?)\s*=([^=]+?)(?:[,;\s]+(?=[^=,;\s]+\s*=)|$)", rest)
+        if match is None:
+            raise ValueError("write NAME=VALUE, as in sr=16000")
+        found.append((match[1].strip("'\""), _numbers(match[2])))
+        rest = rest[match.end() :]
+    return found
+
+
+def _numbers(value: str) -> Any:
+    """Read a boolean, a number, or lists of them that form an array."""
+    import numpy as np  # Here, so that --help does not wait for it.
+
+    def as_json(word: re.Match[str]) -> str:
+        if word[0] in ("true", "false"):
+            return word[0]
+        return json.dumps(int(word[0]) if re.fullmatch(r"[+-]?[0-9]+", word[0]) else float(word[0]))
+
+    plain = value.lower().strip(" ,;'\"").replace("(", "[").replace(")", "]")
+    try:
+        items = json.loads("[" + re.sub(r"[^\s,\[\]]+", as_json, plain) + "]")
+        array = np.array(items)
+    except (ValueError, RecursionError):
+        raise ValueError("a value is true, false, a number, or a list such as [1,2]") from None
+    if not array.size or array.dtype.hasobject or np.isnan(array).any():
+        raise ValueError("a value cannot be empty, NaN, or a whole number past 64 bits")
+    return items[0] if len(items) == 1 else items
+
+
+def settings(value: object) -> str:
+    """Read `--set`, as text or a dict, and return it in one spelling."""
+    if isinstance(value, Mapping):
+        plain = {name: item.tolist() if hasattr(item, "tolist") else item for name, item in value.items()}
+        value = ",".join(f"{name}={item}" for name, item in plain.items())
+    pairs = split_settings(text(value))
+    return ",".join(f"{name}={json.dumps(item, separators=(',', ':'))}" for name, item in pairs)
 
 
 def _spec(
@@ -170,6 +213,12 @@ class Options:
             "FILE",
             many=True,
             aliases=("--load-inputs",),
+        ),
+    )
+    set: Sequence[str] | Mapping[str, Any] = field(
+        default=(),
+        metadata=_spec(
+            "Fix an input's value, and fold what follows: sr=16000.", "graph", settings, "NAME=VALUE", many=True
         ),
     )
     outputs: Sequence[str] = field(
@@ -314,7 +363,7 @@ def flag(name: str) -> str:
 def normalise(name: str, value: object) -> object:
     """An option's value as `Options` holds it, with None for the default. Raises ValueError for a wrong one."""
     spec = SPECS[name]
-    if value is None:
+    if value is None or (spec.many and isinstance(value, Mapping) and not value):
         return DEFAULTS[name]
     if spec.many:
         return tuple(map(spec.read, value if isinstance(value, list | tuple) else [value]))

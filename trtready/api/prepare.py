@@ -28,6 +28,7 @@ from trtready.pipeline.assemble import Result, Run, assemble, describe, graph_ou
 from trtready.pipeline.blame import refused_by_tables
 from trtready.pipeline.context import Context
 from trtready.pipeline.defaults import keep_overridden_inputs
+from trtready.pipeline.fixed_inputs import fix_inputs, fixed_values
 from trtready.pipeline.retry import Avoid
 from trtready.pipeline.run import graph_stage, run
 from trtready.pipeline.source import ModelLike, open_source, run_surgery, user_feeds, watch_sources, weight_files
@@ -126,6 +127,7 @@ def run_check(model: ModelLike, options: Options, listener: Listener = silent) -
 def _context(source: Source, options: Options, workers: Workers, staging: Path, listener: Listener) -> Context:
     if options.surgery:
         source = run_surgery(source, Path(options.surgery))
+    source = fix_inputs(source, fixed_values(options))
     source, feeds = keep_overridden_inputs(source, options, user_feeds(source, options))
     return Context(source, options, feeds, workers, staging, listener)
 

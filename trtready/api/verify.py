@@ -49,7 +49,7 @@ def _verify(folder: Path, options: Options, listener: Listener) -> Report:
     assert stored.engine
     target = machine.choose_target(stored.engine.builder)
     kept: dict[str, object] = {
-        name: stored.options[name] for name in ("tf32", "rtol", "atol") if name in stored.options
+        name: stored.options[name] for name in ("tf32", "rtol", "atol", "set") if name in stored.options
     }
     options = Options.from_mapping({**kept, **options.changed(), "target": target, "require_gpu": False})
     _check_version(stored, target, options)

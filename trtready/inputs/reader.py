@@ -187,11 +187,11 @@ def _fit(label: str, arrays: Arrays, wanted: Mapping[str, Claim], listed: Sequen
         ):
             stated = [dim if dim is not None else "?" for dim in shape]
             raise InputError(f"{label}: {name!r} has the shape {list(array.shape)}, and the model takes {stated}")
-        fitted[name] = _cast(array, dtype, f"{label}: {name!r}") if dtype else array
+        fitted[name] = cast(array, dtype, f"{label}: {name!r}") if dtype else array
     return fitted
 
 
-def _cast(array: Array, dtype: int, place: str) -> Array:
+def cast(array: Array, dtype: int, place: str) -> Array:
     """Rounding to a narrower float is what people mean. Any other loss is refused."""
     target = dtypes.to_numpy(dtype)
     if (

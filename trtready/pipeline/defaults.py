@@ -43,7 +43,7 @@ def keep_overridden_inputs(source: Source, options: Options, feeds: Sequence[Fee
     for feed in feeds:
         arrays = {name: default.numpy() for name, default in overridden.items()} | feed.arrays
         completed.append(replace(feed, arrays={n: array for n, array in arrays.items() if n not in constants}))
-    return _without_initializers(source, overridden) if overridden else source, completed
+    return without_initializers(source, overridden) if overridden else source, completed
 
 
 def _requested_shapes(options: Options, listed: Sequence[str], stored: Collection[str]) -> Sequence[Shapes]:
@@ -66,7 +66,8 @@ def _is_other_value(feed: Feed, name: str, default: Tensor) -> bool:
     return not np.array_equal(feed.arrays[name], default.numpy(), equal_nan=default.dtype in dtypes.FLOATS)
 
 
-def _without_initializers(source: Source, names: Collection[str]) -> Source:
+def without_initializers(source: Source, names: Collection[str]) -> Source:
+    """Return a copy of the model that lacks these initializers."""
     proto = onnx.ModelProto()
     proto.CopyFrom(source.proto)
     dense, sparse = proto.graph.initializer, proto.graph.sparse_initializer

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import onnx
 
 from trtready.errors import InputError
-from trtready.graph import Claim
+from trtready.graph import Claim, dtypes
 from trtready.graph.files import Source, open_model
 from trtready.graph.load import claim_of, load
 from trtready.graph.verbatim import external_tensors
@@ -25,6 +25,7 @@ from trtready.inputs import Feed
 from trtready.inputs.reader import read_feeds
 from trtready.options import Options, StrPath
 from trtready.output.versions import Versions
+from trtready.pipeline.fixed_inputs import fixed_values, without_fixed_inputs
 
 if TYPE_CHECKING:
     import onnx_graphsurgeon as gs
@@ -78,7 +79,10 @@ def user_feeds(source: Source, options: Options) -> list[Feed]:
     infos = load(source, options.outputs).declared.values() if options.outputs else graph.input
     wanted: dict[str, Claim] = {info.name: claim_of(info.type) for info in infos if info.name not in constants}
     optional = {info.name: claim_of(info.type) for info in graph.input if info.name in constants}
-    return read_feeds(options.inputs, wanted, [info.name for info in graph.input], options.dynamic_batch, optional)
+    fixed = fixed_values(options)
+    optional |= dict.fromkeys(fixed, Claim(dtypes.UNKNOWN, None))
+    feeds = read_feeds(options.inputs, wanted, [info.name for info in graph.input], options.dynamic_batch, optional)
+    return [without_fixed_inputs(feed, fixed) for feed in feeds]
 
 
 def run_surgery(source: Source, script: Path) -> Source:
