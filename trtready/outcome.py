@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from trtready.graph import Model, Node
+from trtready.graph.dims import Symbol
 from trtready.graph.dtypes import Array
 from trtready.report.findings import Blocker, Comparison, Divergence, Profile, SkipReason
 
@@ -27,6 +28,20 @@ class Repro:
 
 
 @dataclass(frozen=True)
+class Narrowing:
+    """Profiles that trial runs found, in the place of proposed ones that the model cannot serve."""
+
+    sizes: Sequence[Sequence[Mapping[str, int]]]
+    """Each profile's min, opt and max, by the names of the dimensions, which last from one attempt to the next."""
+    note: str
+    """What was narrowed, and why."""
+
+    @classmethod
+    def of(cls, profiles: Sequence[Sequence[Mapping[Symbol, int]]], note: str) -> "Narrowing":
+        return cls([[{s.name: size for s, size in point.items()} for point in points] for points in profiles], note)
+
+
+@dataclass(frozen=True)
 class Outcome(Generic[T_co]):
     """How one stage ended, and what it found."""
 
@@ -44,6 +59,8 @@ class Outcome(Generic[T_co]):
     repro: Repro | None = None
     suspects: Sequence[Node] = ()
     """The nodes that TensorRT got wrong. Another attempt may write them differently."""
+    narrowing: Narrowing | None = None
+    """The profiles with which another attempt may pass."""
     seconds: float = 0.0
 
     @property

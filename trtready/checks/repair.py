@@ -8,11 +8,13 @@ from typing import Any
 
 from trtready.checks.batch import check_batch
 from trtready.checks.coverage import Survey
+from trtready.checks.equal_rows import check_equal_rows
 from trtready.checks.evidence import Evidence
 from trtready.checks.excuses import ON_CPU
 from trtready.checks.failures import node_named_in
 from trtready.checks.feeds import battery_to_try, feeds_to_try, is_worth_a_battery, real_feeds
 from trtready.checks.references import references, second_opinion, typed_reference
+from trtready.checks.refused_sizes import narrow_to_what_runs
 from trtready.checks.run import Check, Findings, Policy, run_check
 from trtready.checks.setup import CheckSetup, Trial
 from trtready.checks.steering import Steering
@@ -47,6 +49,10 @@ def check_repairs(setup: CheckSetup) -> Outcome[CheckSetup]:
     setup = replace(setup, trials=findings.trials)
     if checked.result == "mismatch":
         return replace(checked, product=None)
+    if not checked.stops_the_run and (narrowing := narrow_to_what_runs(setup, findings)):
+        reason = "the original does not run at every size that was proposed"
+        blocker = Blocker("", "", narrowing.note, "Give those sizes with --dim.")
+        return Outcome("blocked", reason, blockers=[blocker], narrowing=narrowing)
     if not checked.comparisons or checked.stops_the_run:
         return replace(_nothing_compared(setup, checked, findings), product=None)
 
@@ -62,7 +68,7 @@ def check_repairs(setup: CheckSetup) -> Outcome[CheckSetup]:
     if blockers:
         outcome = replace(outcome, result="blocked", reason=blockers[0].reason, skip=None, blockers=blockers)
     else:
-        outcome = check_batch(setup, outcome)
+        outcome = check_equal_rows(setup, check_batch(setup, outcome))
     return replace(outcome, product=replace(setup, coverage=coverage))
 
 

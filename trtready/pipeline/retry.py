@@ -1,10 +1,11 @@
 """What a failed attempt teaches the next one."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from trtready.graph import Model, Node, dtypes
 from trtready.outcome import Outcome
+from trtready.profiles.plan import ProfilePlan
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,15 @@ class Avoid:
     keep_float32: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
     """What to tell the user about it."""
+    sizes: Sequence[Sequence[Mapping[str, int]]] = ()
+    """The profiles that trial runs have narrowed, as in `Narrowing`."""
+
+    def narrowed(self, plan: ProfilePlan) -> ProfilePlan:
+        """Return the plan with the sizes that trial runs found."""
+        if not self.sizes:
+            return plan
+        symbols = plan.sizing.symbols
+        return replace(plan, points=[[{s: end[s.name] for s in symbols} for end in ends] for ends in self.sizes])
 
 
 def lesson(outcomes: Iterable[Outcome[object]], model: Model, narrowed: bool, known: Avoid) -> Avoid | None:
@@ -24,9 +34,11 @@ def lesson(outcomes: Iterable[Outcome[object]], model: Model, narrowed: bool, kn
     `narrowed` says that we chose the model's half precision. A suspect in a half type then goes back to float32 first.
     """
     outcomes = list(outcomes)
+    if narrowing := next((outcome.narrowing for outcome in outcomes if outcome.narrowing), None):
+        return replace(known, sizes=narrowing.sizes, notes=(*known.notes, narrowing.note))
     suspects = [node for outcome in outcomes for node in outcome.suspects]
     if narrowed and (halves := _in_half_precision(model, suspects) - known.keep_float32):
-        return Avoid(known.misread, known.keep_float32 | halves, known.notes)
+        return replace(known, keep_float32=known.keep_float32 | halves)
     wrong = next((o.suspects[0] for o in outcomes if o.result == "mismatch" and o.suspects), None)
     if wrong is None:
         return None
@@ -36,7 +48,7 @@ def lesson(outcomes: Iterable[Outcome[object]], model: Model, narrowed: bool, kn
     if alike <= known.misread:
         return None
     note = f"TensorRT misread {wrong.origin[0]!r} ({wrong.op}), so it was written in other operators."
-    return Avoid(known.misread | alike, known.keep_float32, (*known.notes, note))
+    return replace(known, misread=known.misread | alike, notes=(*known.notes, note))
 
 
 def _in_half_precision(model: Model, suspects: Iterable[Node]) -> frozenset[str]:

@@ -34,10 +34,10 @@ def run(context: Context) -> Result:
     for _ in range(MOST_RETRIES):
         if following is None:
             break
+        prepared = graph_stage(context, following)
+        if prepared.blockers and following.sizes == avoid.sizes:
+            break  # No rule has another way to write the node, so the mismatch stands.
         avoid = following
-        prepared = graph_stage(context, avoid)
-        if prepared.blockers:  # No rule has another way to write the node, so the mismatch stands.
-            break
         result, following = attempt(context, prepared, avoid)
     return result
 
@@ -46,7 +46,7 @@ def graph_stage(context: Context, avoid: Avoid) -> Prepared:
     context.listener("Inferring shapes, folding and repairing", None)
     target = make_target(context.workers.target, context.options, avoid.misread)
     prepared = prepare_graph(context.source, context.options, target, context.feeds)
-    return replace(prepared, notes=[*prepared.notes, *avoid.notes])
+    return replace(prepared, plan=avoid.narrowed(prepared.plan), notes=[*prepared.notes, *avoid.notes])
 
 
 def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result, Avoid | None]:
@@ -73,12 +73,12 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result,
             setup = stages.run("repair_check", check_repairs, setup).product or setup
         if build.reads_back_first():
             stages.run("parse_check", check_parse, setup, build.parsed_network)
-        if build.started and not stages.ended_in("mismatch", "fault"):
+        if build.started and not stages.ended_in("mismatch", "fault") and not stages.found_other_profiles:
             stages.run_anyway("build", build.finish)
         if stages.passed("build") and not stages.stopped:
             _run_engine(context, stages, setup, build)
 
-    if prepared.blockers and not _overrules_the_tables(stages):
+    if prepared.blockers and not _overrules_the_tables(stages) and not stages.found_other_profiles:
         stages.outcomes = {name: outcome for name, outcome in stages.outcomes.items() if not outcome.stops_the_run}
         stages.record("repair", refused_by_tables(prepared))
     stages.run("benchmark", time_result, context, setup, stages.passed("build"))

@@ -76,6 +76,11 @@ class Stages:
     def stopped(self) -> bool:
         return self._stopped() is not None
 
+    @property
+    def found_other_profiles(self) -> bool:
+        """Whether trial runs have narrowed the profiles, so that an engine for these would be of no use."""
+        return any(outcome.narrowing for outcome in self.outcomes.values())
+
     def completed(self) -> dict[str, Outcome[Any]]:
         """Return the outcomes, with a reason for each stage that was never reached."""
         for name in _SWITCHES:
