@@ -146,6 +146,16 @@ def test_a_proposal_is_narrowed_to_what_runs(proto, sizes, prepare):
     assert "does not run" not in report.verdict or sizes == (32, 448)
 
 
+def test_dimensions_that_must_be_equal_are_narrowed_together(prepare):
+    text = """(float[1,3,height,width] x) => (float[1,3,height,width] y) {
+        s = Shape<start=2>(x) f = Cast<to=1>(s) square = Mul(f, f) root = Sqrt(square)
+        long = ReduceMax(root) short = ReduceMin(root) inside = Min(short, most) off = Sub(long, inside)
+        sum = ReduceSum<keepdims=0>(x) nothing = Sub(sum, sum) place = Add(off, nothing)
+        index = Cast<to=7>(place) gain = Gather(table, index) y = Mul(x, gain) }"""
+    report = prepare(model(text, table=np.array([2], "f"), most=np.float32(333)), build=False)
+    assert [high for _, _, high in ranges(report)[2:]] == [333, 333]
+
+
 def test_a_size_that_the_user_gave_is_never_narrowed(prepare):
     assert ranges(prepare(runs_between(1, 300), build=False, dim="seq=1:128:400"))[1] == (1, 128, 400)
     low, _, high = ranges(prepare(runs_between(3, 300), build=False, max_shapes="x:1x400"))[1]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from trtready.graph import Model, Node, Value, dims
+from trtready.graph import Model, Node, Value, dims, schemas
 from trtready.graph.dims import Dim, Symbol
 from trtready.graph.load import claim_of
 from trtready.rewrite.prepared import Prepared
@@ -12,6 +12,8 @@ from trtready.rewrite.prepared import Prepared
 _BATCH = re.compile(r"((dynamic|num|n)[_ ]?)?batch([_ ]?(size|sz|dim|axis))?|bs?", re.IGNORECASE)
 """A name such as `batch*frames` is no batch: its rows may differ by design."""
 _INDEXING = frozenset({"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"})
+_PICKING = _INDEXING | {"Slice", "Split"}
+_MAY_HIDE_A_PICK = _PICKING | {"Scatter", "If", "Loop", "Scan", "SplitToSequence", "SequenceAt", "SequenceInsert"}
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def node_that_picks_rows(model: Model, batch: Batch) -> Node | None:
 
 
 def _picks_rows(node: Node, batch: Batch) -> bool:
-    if node.op not in (*_INDEXING, "Slice", "Split") or node[0].tensor is not None:
+    if node.op not in _PICKING or node[0].tensor is not None or _is_part_of_a_formula(node):
         return False
     data = node[0]
     if data.shape is None or any(value.shape is None for value in node.outputs):
@@ -72,6 +74,12 @@ def _picks_rows(node: Node, batch: Batch) -> bool:
         pairs = (pair for value in node.outputs for pair in zip(data.dims, value.dims, strict=False))
         return any(_may_hold(whole, batch) and dims.resolve(whole) != dims.resolve(part) for whole, part in pairs)
     return _are_fixed_places(node[1], batch) and any(_may_hold(dim, batch) for dim in _indexed_sizes(node))
+
+
+def _is_part_of_a_formula(node: Node) -> bool:
+    """Whether a repair wrote the node for a standard operator that treats all rows alike."""
+    written_for = node.origin[1]
+    return written_for not in _MAY_HIDE_A_PICK and schemas.signature(written_for) is not None
 
 
 def _are_fixed_places(indices: Value, batch: Batch) -> bool:

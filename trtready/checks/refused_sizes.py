@@ -57,6 +57,12 @@ def _spelled(points: Sequence[Point], symbol: Symbol) -> str:
     return ":".join(str(point[symbol]) for point in points)
 
 
+def _groups(symbols: Sequence[Symbol], *points: Point) -> list[tuple[Symbol, ...]]:
+    """Return the dimensions that are equal at all these points as groups, and then each dimension alone."""
+    equals = (tuple(s for s in symbols if all(point[s] == point[symbol] for point in points)) for symbol in symbols)
+    return list(dict.fromkeys([*equals, *((symbol,) for symbol in symbols)]))
+
+
 class _Search:
     def __init__(self, setup: CheckSetup, original: FirstThatRuns, findings: Findings) -> None:
         self._setup, self._original, self._sizing = setup, original, setup.prepared.plan.sizing
@@ -79,7 +85,7 @@ class _Search:
             return None
         ends = [self._toward(start, low, 0), self._toward(start, largest, 2)]
         # Where a size ran as far as the budget let it be tried, the rest of its range stays.
-        untried = {s: high[s] for s in high if ends[1][s] == largest[s] and s not in self._sizing.follows}
+        untried = {s: high[s] for s in high if ends[1][s] >= largest[s] and s not in self._sizing.follows}
         top = moved(self._sizing, ends[1], untried)
         if top is None:
             return None
@@ -99,7 +105,8 @@ class _Search:
             return next(filter(self._runs, sorted(within, key=self._cost.work, reverse=True)), None)
         if self._runs(best):
             return best
-        found = next(filter(self._runs, self._others(best, within)), None)
+        others = (point for point in self._others(best, within) if point and self._is_affordable(point))
+        found = next(filter(self._runs, others), None)
         return found and self._toward(found, best, 1)
 
     def _others(self, best: Point, within: Sequence[Point]) -> Iterator[Point | None]:
@@ -107,9 +114,7 @@ class _Search:
         free = self._free[1]
         for point in (*self._whole_real(), *within):
             yield moved(self._sizing, best, {symbol: point[symbol] for symbol in free})
-        equals = (tuple(other for other in free if best[other] == best[symbol]) for symbol in free)
-        groups = dict.fromkeys([*equals, *((symbol,) for symbol in free)])
-        for group in sorted(groups, key=lambda group: -best[group[0]]):
+        for group in sorted(_groups(free, best), key=lambda group: -best[group[0]]):
             for size in sorted(_USUAL_SIZES, key=lambda size: abs(size - best[group[0]])):
                 yield moved(self._sizing, best, dict.fromkeys(group, size))
 
@@ -124,17 +129,18 @@ class _Search:
         point = moved(self._sizing, goal, {symbol: start[symbol] for symbol in free})
         if point is None or not self._runs(point):
             return goal
-        for symbol in free:
-            leads_back = goal[symbol] > start[symbol] if end == 0 else end == 2 and goal[symbol] < start[symbol]
-            point = point if leads_back else self._along(point, symbol, goal[symbol])
+        ahead = [symbol for symbol in free if (goal[symbol] - start[symbol]) * (end - 1) >= 0]
+        for group in _groups(ahead, start, goal):
+            # Dimensions that must be equal can only move together, so they go first. Each then goes on alone.
+            point = self._along(point, group, goal[group[0]])
         return point
 
-    def _along(self, point: Point, symbol: Symbol, goal: int) -> Point:
+    def _along(self, point: Point, group: Sequence[Symbol], goal: int) -> Point:
         def works(size: int) -> bool:
-            return self._runs(moved(self._sizing, point, {symbol: size}))
+            return self._runs(moved(self._sizing, point, dict.fromkeys(group, size)))
 
-        size = goal if works(goal) else last_that_works(point[symbol], goal, works)
-        return moved(self._sizing, point, {symbol: size}) or point
+        size = goal if works(goal) else last_that_works(point[group[0]], goal, works)
+        return moved(self._sizing, point, dict.fromkeys(group, size)) or point
 
     def _is_affordable(self, point: Point) -> bool:
         return self._cost.work(point) <= self._most_work and self._cost.largest(point) <= MOST_ELEMENTS
@@ -145,9 +151,9 @@ class _Search:
             return False
         key = str(self._sizing.shapes(point))
         if key not in self._known:
-            self._known[key] = self._is_affordable(point) and any(
-                self._takes(arrays, point) for arrays in self._fillings(point)
-            )
+            if self._cost.work(point) > self._work_left or self._cost.largest(point) > MOST_ELEMENTS:
+                raise _Undecided
+            self._known[key] = any(self._takes(arrays, point) for arrays in self._fillings(point))
         return self._known[key]
 
     def _fillings(self, point: Point) -> Iterator[Arrays]:
@@ -160,8 +166,6 @@ class _Search:
 
     def _takes(self, arrays: Arrays, point: Point) -> bool:
         self._work_left -= self._cost.work(point)
-        if self._work_left < 0:
-            raise _Undecided
         try:
             self._original.run(arrays)
         except RunError as error:
