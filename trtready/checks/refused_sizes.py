@@ -85,7 +85,9 @@ class _Search:
             return None
         ends = [self._toward(start, low, 0), self._toward(start, largest, 2)]
         # Where a size ran as far as the budget let it be tried, the rest of its range stays.
-        untried = {s: high[s] for s in high if ends[1][s] >= largest[s] and s not in self._sizing.follows}
+        untried = {
+            s: max(high[s], ends[1][s]) for s in high if ends[1][s] >= largest[s] and s not in self._sizing.follows
+        }
         top = moved(self._sizing, ends[1], untried)
         if top is None:
             return None

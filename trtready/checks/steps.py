@@ -149,7 +149,7 @@ class Stepper:
                 continue
             tokens = array.shape[-1]
             counted = np.arange(tokens)
-            if mask is not None and mask.ndim == array.ndim == 2 and len(mask) == len(array):
+            if mask is not None and mask.ndim == array.ndim == 2 and mask[:, -tokens:].shape == array.shape:
                 counted = (np.cumsum(mask != 0, axis=1) - 1).clip(0)[:, -tokens:]
             positions[name] = np.broadcast_to(counted, array.shape).astype(array.dtype)
         return positions
