@@ -55,6 +55,7 @@ def forbid(monkeypatch, module, name):
         (unrolled(5, "batch_size"), (1, 1, 5)),
         (unrolled(3, start="Identity(padded)"), (1, 1, 3)),
         (unrolled(2, padded=False), (2, 2, 2)),
+        (model("(float[batch,20] x) => (float[batch,20] y) { y = Slice(x, zero, two, zero) }", **CONSTANTS), (1, 1, 2)),
     ],
 )
 def test_a_proposed_batch_stops_where_rows_are_lost(proto, sizes, prepare):
@@ -91,6 +92,7 @@ def test_only_an_axis_that_is_called_a_batch_is_held_to_it(prepare):
     [
         with_first_row("y = Add(x, first)"),
         with_first_row("s = ReduceSum(x, zero) y = Add(s, first)", "1,20"),
+        with_first_row("s = Slice(x, zero, two, zero) y = Add(s, first)", "kept,20"),
         with_first_row("s = CumSum(x, axis) y = Add(s, first)"),
         with_first_row("r = RandomNormalLike(x) s = Add(x, r) y = Add(s, first)"),
         with_first_row(
@@ -98,7 +100,7 @@ def test_only_an_axis_that_is_called_a_batch_is_held_to_it(prepare):
             "before = Slice(all, zero, n, zero) y = Sub(x, before)"
         ),
     ],
-    ids=["shared row", "reduction", "running sum", "draws", "difference to the row before"],
+    ids=["shared row", "reduction", "first two", "running sum", "draws", "difference to the row before"],
 )
 def test_rows_that_differ_by_design_are_not_turned_away(proto, prepare):
     assert ranges(prepare(proto, build=False, dim="batch=1:2:8"))[0] == (1, 2, 8)

@@ -59,6 +59,12 @@ def _called_a_batch(model: Model) -> Iterator[tuple[str, int, str]]:
                 break
 
 
+def has_a_batch(model: Model, output: str, axis: int) -> bool:
+    """Whether the file calls this axis of an output a batch."""
+    stated = model.declared_outputs[output].type.tensor_type.shape.dim if output in model.declared_outputs else []
+    return axis < len(stated) and bool(_BATCH.fullmatch(stated[axis].dim_param))
+
+
 def node_that_picks_rows(model: Model, batch: Batch) -> Node | None:
     """Return a node that reads or writes chosen places of an axis that may hold the batch."""
     return next((node for node in model.graph.walk() if _picks_rows(node, batch)), None)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trtready.backends.onnxruntime import RunError, RunTimeout
-from trtready.checks.batch_axes import Batch, batch_of, node_that_picks_rows
+from trtready.checks.batch_axes import Batch, batch_of, has_a_batch, node_that_picks_rows
 from trtready.checks.compare import compare, shows_nothing
 from trtready.checks.narrowing import last_that_works, moved, proposed_at
 from trtready.checks.references import references
@@ -169,9 +169,11 @@ class _Rows:
         return [name for name, axis in self._axes.items() if _is_silent(outputs[name].take([0], axis))]
 
     def _unequal(self, outputs: Arrays, size: int) -> set[str]:
-        """Return the outputs in which a row differs from the first by more than the tolerance."""
+        """Return the outputs in which a row differs from the first by more than the tolerance, or is missing."""
         rows = {name: axis for name, axis in self._axes.items() if outputs[name].shape[axis : axis + 1] == (size,)}
-        return {
+        model = self._setup.prepared.model
+        short = {name for name, axis in self._axes.items() if name not in rows and has_a_batch(model, name, axis)}
+        return short | {
             name
             for name, axis in rows.items()
             if not self._agree(name, outputs[name], outputs[name].take([0] * size, axis))
