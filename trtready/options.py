@@ -1,9 +1,11 @@
 """The options of `prepare`, defined once for the command line, plan files and the Python API."""
 
+import itertools
 import json
+import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -12,6 +14,23 @@ from trtready.errors import InputError, choices
 
 StrPath = str | os.PathLike[str]
 Effect = Literal["graph", "engine", "checks", "none"]
+Ranges = str | Mapping[str, int | str | Sequence[int]]
+Inputs = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]] | Sequence["StrPath | Mapping[str, Any] | InMemory"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InMemory:
+    """Inputs that were given in Python: a dict of arrays, or an iterable of them, which is read once."""
+
+    sets: object = ()
+
+    def __repr__(self) -> str:
+        """What a report says in their place."""
+        return "<arrays>"
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """The child processes get the options, but have no use for the arrays, and a generator cannot be sent."""
+        return InMemory, ()
 
 
 @dataclass(frozen=True)
@@ -30,6 +49,8 @@ class Spec:
     """Other spellings on the command line."""
     allowed: tuple[str, ...] = ()
     """The only values that it takes, if there is such a list."""
+    gather: Callable[[Any], tuple[object, ...]] | None = None
+    """Reads the whole of a repeatable option that has further forms in Python and in plans."""
 
 
 def text(value: object) -> str:
@@ -124,6 +145,75 @@ def settings(value: object) -> str:
     return ",".join(f"{name}={json.dumps(item, separators=(',', ':'))}" for name, item in pairs)
 
 
+def input_items(value: object) -> tuple[Path | InMemory, ...]:
+    """Read paths, and sets of arrays, which are not looked at yet."""
+    if isinstance(value, Iterator):  # It may as well be one of paths, such as `Path.glob` returns.
+        first = list(itertools.islice(value, 1))
+        is_paths = first and isinstance(first[0], str | os.PathLike)
+        value = [*first, *value] if is_paths else InMemory(itertools.chain(first, value))
+    items = value if isinstance(value, list | tuple) else [value]
+    if sets := [item for item in items if isinstance(item, Mapping)]:
+        items = [*(item for item in items if not isinstance(item, Mapping)), InMemory(sets)]
+    return tuple(map(_input_item, items))
+
+
+def _input_item(item: object) -> Path | InMemory:
+    if isinstance(item, InMemory):
+        return item
+    if isinstance(item, Iterable) and not isinstance(item, str | bytes) and not hasattr(item, "shape"):
+        return InMemory(item)
+    if not isinstance(item, str | os.PathLike):
+        raise ValueError("expected a path, or a dict of arrays by input name")
+    return path(item)
+
+
+def range_texts(value: object, separator: str = ":") -> tuple[str, ...]:
+    """Read ranges as text, or as dicts such as {"batch": (1, 8, 32)}, each entry of which becomes one text."""
+    if isinstance(value, list | tuple):
+        return tuple(found for item in value for found in range_texts(item, separator))
+    if not isinstance(value, Mapping):
+        return (text(value),)
+    texts = []
+    for name, given in value.items():
+        sizes = given.tolist() if hasattr(given, "tolist") else given
+        sizes = sizes if isinstance(sizes, list | tuple) else [sizes]
+        if not sizes or not all(isinstance(size, str) or hasattr(size, "__index__") for size in sizes):
+            raise ValueError(f"expected whole numbers for {name!r}, such as [1, 8, 32]")
+        texts.append(f"{name}={separator.join(map(str, sizes))}")
+    return tuple(texts)
+
+
+def profile_texts(value: object) -> tuple[str, ...]:
+    """Read one profile or a list of them, each as text or a dict."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(",".join(range_texts(item)) if isinstance(item, Mapping) else text(item) for item in items)
+
+
+IMAGE_NORMS = {"imagenet": "0.485,0.456,0.406/0.229,0.224,0.225", "unit": "0/1", "signed": "0.5/0.5", "raw": "0/1"}
+
+
+def image_norm(value: object) -> str:
+    """Read a name, MEAN/DEVIATION, or a pair of the two."""
+    if isinstance(value, list | tuple):
+        value = "/".join(str(part.tolist() if hasattr(part, "tolist") else part) for part in value)
+    norm = re.sub(r"[\s\[\]()]+", " ", text(value)).strip().lower()
+    norm = re.sub(r"[ ,]+", ",", re.sub(r"[ ,]*[/:][ ,]*", "/", norm)).strip(",")
+    mean_and_deviation(norm)
+    return norm
+
+
+def mean_and_deviation(norm: str) -> tuple[list[float], list[float]]:
+    """Return both for pixels of 0 to 255. They are written for pixels of 0 to 1, unless one of them is above 1."""
+    try:
+        mean, deviation = ([float(word) for word in part.split(",")] for part in IMAGE_NORMS.get(norm, norm).split("/"))
+    except ValueError:
+        raise ValueError(f"write MEAN/DEVIATION, as in 0.5/0.25, or a name: {choices(norm, IMAGE_NORMS)}") from None
+    if not all(map(math.isfinite, mean + deviation)) or min(deviation) <= 0:
+        raise ValueError("the numbers must be finite, and a deviation above 0")
+    scale = 1 if norm == "raw" or max(mean + deviation) > 1 else 255
+    return [number * scale for number in mean], [number * scale for number in deviation]
+
+
 def _spec(
     help: str,
     affects: Effect,
@@ -133,8 +223,9 @@ def _spec(
     many: bool = False,
     aliases: tuple[str, ...] = (),
     allowed: tuple[str, ...] = (),
+    gather: Callable[[Any], tuple[object, ...]] | None = None,
 ) -> dict[str, Spec]:
-    return {"spec": Spec(help, affects, read, metavar, many, aliases, allowed)}
+    return {"spec": Spec(help, affects, read, metavar, many, aliases, allowed, gather)}
 
 
 def _shapes(help: str, *aliases: str) -> dict[str, Spec]:
@@ -185,13 +276,18 @@ class Options:
     shapes: Sequence[str] = field(
         default=(), metadata=_shapes("One shape per input, as min, opt and max.", "--input-shapes")
     )
-    dim: Sequence[str] = field(
+    dim: Ranges | Sequence[Ranges] = field(
         default=(),
         metadata=_spec(
-            "Range of a dimension by name: batch=1:8:32. One number fixes it.", "graph", text, "NAME=SIZES", many=True
+            "Range of a dimension by name: batch=1:8:32. One number fixes it.",
+            "graph",
+            text,
+            "NAME=SIZES",
+            many=True,
+            gather=range_texts,
         ),
     )
-    profile: Sequence[str] = field(
+    profile: Ranges | Sequence[Ranges] = field(
         default=(),
         metadata=_spec(
             "One of several profiles in the engine, as dimension ranges: sequence=1,past=1:64:512.",
@@ -199,21 +295,36 @@ class Options:
             text,
             "RANGES",
             many=True,
+            gather=profile_texts,
         ),
     )
     dynamic_batch: bool = field(
         default=False, metadata=_spec("Free the first axis of a model exported with a fixed batch.", "graph", switch)
     )
-    inputs: Sequence[StrPath] = field(
+    inputs: Inputs = field(
         default=(),
         metadata=_spec(
-            "Real inputs: .npz, .npy, Polygraphy's JSON or a test_data_set_N folder.",
+            "Real inputs: .npz, .npy, Polygraphy's JSON, a picture, a WAV file, or a folder.",
             "graph",
             path,
             "FILE",
             many=True,
             aliases=("--load-inputs",),
+            gather=input_items,
         ),
+    )
+    image_norm: str | Sequence[float | Sequence[float]] | None = field(
+        default=None,
+        metadata=_spec(
+            "How pictures are scaled: imagenet, unit, signed, raw, or MEAN/DEVIATION.", "graph", image_norm, "NORM"
+        ),
+    )
+    data_loader_script: StrPath | None = field(
+        default=None,
+        metadata=_spec("A script whose load_data() yields dicts of real inputs.", "graph", path, "FILE[:FUNCTION]"),
+    )
+    data_loader_func_name: str | None = field(
+        default=None, metadata=_spec("That script's function, if it is not load_data.", "graph", text, "FUNCTION")
     )
     set: Sequence[str] | Mapping[str, Any] = field(
         default=(),
@@ -318,7 +429,8 @@ class Options:
             try:
                 object.__setattr__(self, name, normalise(name, value))
             except ValueError as error:
-                raise InputError(f"{flag(name)} {value!r}: {error}") from None
+                shown = f"({type(value).__name__})" if name == "inputs" and not isinstance(value, str) else repr(value)
+                raise InputError(f"{flag(name)} {shown}: {error}") from None
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Options":
@@ -334,7 +446,7 @@ class Options:
         def plain(value: object) -> object:
             if isinstance(value, tuple):
                 return [plain(item) for item in value]
-            return str(value) if isinstance(value, Path) else value
+            return str(value) if isinstance(value, Path | InMemory) else value
 
         return {f.name: plain(getattr(self, f.name)) for f in fields(self) if getattr(self, f.name) != f.default}
 
@@ -347,8 +459,11 @@ class BenchOptions(TypedDict, total=False):
     """The fields of `Options` that `bench` takes."""
 
     shapes: str | Sequence[str]
-    dim: str | Sequence[str]
-    inputs: Sequence[StrPath]
+    dim: Ranges | Sequence[Ranges]
+    inputs: Inputs
+    image_norm: str | Sequence[float | Sequence[float]] | None
+    data_loader_script: StrPath | None
+    data_loader_func_name: str | None
     target: str
     device: int
     plugin: Sequence[StrPath]
@@ -363,6 +478,8 @@ def flag(name: str) -> str:
 def normalise(name: str, value: object) -> object:
     """An option's value as `Options` holds it, with None for the default. Raises ValueError for a wrong one."""
     spec = SPECS[name]
+    if spec.gather and value is not None:
+        return spec.gather(value)
     if value is None or (spec.many and isinstance(value, Mapping) and not value):
         return DEFAULTS[name]
     if spec.many:

@@ -10,7 +10,10 @@ import pytest
 from tests.support import GRAPH_ONLY, assert_same, build_faults, model, normal, run, write
 from trtready.errors import InputError
 from trtready.graph import Claim, dtypes
-from trtready.inputs.reader import read_feeds, to_polygraphy
+from trtready.inputs.arrays import to_polygraphy
+from trtready.inputs.reader import Reader
+from trtready.inputs.signature import Signature
+from trtready.options import Options
 from trtready.profiles.request import parse_ranges, parse_shapes
 from trtready.report.codec import read_report
 
@@ -122,7 +125,10 @@ def test_our_parsers_refuse_damaged_input_cleanly(prepare, tmp_path):
     np.save(tmp_path / "a.npy", normal(3))
     prepare(write(SEEDS[0]), build=False)
     files = [(tmp_path / name).read_bytes() for name in ("a.npz", "a.npy")] + [to_polygraphy({"x": normal(3)}).encode()]
-    readers = [(content, lambda: read_feeds([path], wanted, [])) for content in (*files, b'{"x": [1, 2.5]}')]
+    readers = [
+        (content, lambda: list(Reader(Options(inputs=path), Signature(wanted)).feeds()))
+        for content in (*files, b'{"x": [1, 2.5]}')
+    ]
     readers += [
         ((tmp_path / "out/report.json").read_bytes(), lambda: read_report(path)),
         (b"x:1x3x8,'y:0':[1,2]", lambda: parse_shapes([path.read_text("latin-1")], ["x", "y:0"], "--shapes")),

@@ -9,14 +9,17 @@ from tests.support import model, normal, prepared
 from trtready.checks.samples import Sampler
 from trtready.errors import InputError
 from trtready.graph import Claim, dtypes
-from trtready.inputs.reader import read_feeds, to_polygraphy
+from trtready.inputs.arrays import to_polygraphy
+from trtready.inputs.reader import Reader
+from trtready.inputs.signature import Signature
+from trtready.options import Options
 
 WANTED = {"x": Claim(dtypes.FLOAT, ("n", 2)), "ids": Claim(dtypes.INT64, (2,))}
 FEED = {"x": np.float32([[0.5, -1]]), "ids": np.array([3, 4])}
 
 
 def read(*paths, wanted=WANTED):
-    return [feed.arrays for feed in read_feeds(paths, wanted, [])]
+    return [feed.arrays for feed in Reader(Options(inputs=paths), Signature(wanted)).feeds()]
 
 
 def assert_is_feed(found):

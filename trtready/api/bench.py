@@ -11,8 +11,10 @@ from trtready.backends.tensorrt.engine import EngineRunner, Feed, Interface
 from trtready.benchmark import TRTEXEC, benchmark_engine, regression, sweep
 from trtready.errors import InputError, MachineError
 from trtready.graph import Claim, dtypes
-from trtready.inputs.reader import read_feeds
-from trtready.options import BenchOptions, Options, StrPath
+from trtready.inputs.reader import Reader
+from trtready.inputs.selection import select
+from trtready.inputs.signature import Signature
+from trtready.options import BenchOptions, Options, StrPath, range_texts
 from trtready.report import SCHEMA_VERSION, Report
 from trtready.report.codec import read_report
 from trtready.report.timing import Benchmark, BenchResult
@@ -20,6 +22,7 @@ from trtready.serialised import SerialisedModel
 
 _DEFAULT_REGRESSION = "5%"
 _MOST_SECONDS = 3600
+_MOST_SETS = 16
 
 
 def bench(
@@ -37,13 +40,14 @@ def bench(
     if unknown := keywords.keys() - BenchOptions.__optional_keys__:
         raise TypeError(f"bench() got an unexpected keyword argument {min(unknown)!r}")
     options = Options(**keywords)
+    has_inputs = bool(options.inputs or options.data_loader_script)
     if not 0 < duration <= _MOST_SECONDS:
         raise InputError(f"--duration {duration}: expected seconds, up to {_MOST_SECONDS}")
-    if options.inputs and (options.shapes or options.dim):
+    if has_inputs and (options.shapes or options.dim):
         raise InputError("--inputs have shapes of their own: leave out --shapes and --dim")
     if max_regression is not None and baseline is None:
         raise InputError("--max-regression needs --baseline: give an earlier report.json")
-    sizes = sweep.read_sweep(options.dim)
+    sizes = sweep.read_sweep(range_texts(keywords.get("dim") or (), ","))
     allowed = regression.read_share(_DEFAULT_REGRESSION if max_regression is None else max_regression)
     before = regression.read_baseline(Path(baseline).expanduser()) if baseline else None
     engine, report = _locate(Path(path).expanduser())
@@ -55,10 +59,14 @@ def bench(
         interface = runner.interface
     for point in before.points if before else ():
         point.shapes = interface.named(point.shapes)
-    feeds = _feeds(interface, options, sizes, report, before)
+    if has_inputs:
+        feeds, notes = _real_feeds(options, interface)
+    else:
+        feeds, notes = _feeds(interface, options, sizes, report, before), []
     model = engine.with_name("model.onnx")
     serialised = SerialisedModel.read(model) if report and model.is_file() else None
     after = benchmark_engine(here, engine, serialised, feeds, options, replace(TRTEXEC, seconds=duration))
+    after.notes += notes
 
     if before and before.device != after.device:
         after.notes.append(f"The baseline was timed on another card: {before.device}.")
@@ -69,9 +77,7 @@ def bench(
 def _feeds(
     interface: Interface, options: Options, sizes: list[dict[str, int]], report: Report | None, before: Benchmark | None
 ) -> dict[str, Feed]:
-    """The inputs to time, by label: the user's own, or made-up ones at the shapes asked for, or at the baseline's."""
-    if options.inputs:
-        return _real_feeds(options, interface)
+    """The inputs to time, by label: made-up ones at the shapes asked for, or at the baseline's."""
     if before and not options.shapes and not options.dim:
         return {point.label: sweep.feed_like(interface, point.shapes) for point in before.points}
     if report and report.state and report.state.steps and not options.shapes and not options.dim:
@@ -83,12 +89,18 @@ def _feeds(
     return sweep.feeds_for(interface, names, sweep.read_points(options.shapes, interface), sizes)
 
 
-def _real_feeds(options: Options, interface: Interface) -> dict[str, Feed]:
+def _real_feeds(options: Options, interface: Interface) -> tuple[dict[str, Feed], list[str]]:
+    """The user's own inputs by label, and the notes on how they were read."""
     wanted = {}
     for name, kind in interface.types.items():
         shape = tuple(None if size < 0 else size for size in interface.shapes[name])
         wanted[name] = Claim(dtypes.from_numpy(np.dtype(kind)), shape)
-    return {feed.label: feed.arrays for feed in read_feeds(options.inputs, wanted, list(wanted))}
+    reader = Reader(options, Signature(wanted, profiles=lambda: interface.profiles))
+    chosen = select(reader.feeds(), most=_MOST_SETS)
+    feeds: dict[str, Feed] = {}
+    for number, feed in enumerate(chosen.feeds, 1):
+        feeds[f"{feed.label} ({number})" if feed.label in feeds else feed.label] = feed.arrays
+    return feeds, [*reader.notes, *chosen.notes]
 
 
 def _locate(path: Path) -> tuple[Path, Report | None]:

@@ -6,6 +6,7 @@ import importlib.metadata
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,9 @@ from trtready.backends import machine
 from trtready.backends.tensorrt.trtexec import trtexec_line
 from trtready.errors import MachineError
 from trtready.graph.files import Source
+from trtready.inputs.folders import list_inputs
+from trtready.inputs.reader import given_paths, is_made_by_code
+from trtready.inputs.selection import Selection
 from trtready.options import Options
 from trtready.output.folder import ENGINE, REPORT, check_folder, holds_a_success, publish, route, staging_for
 from trtready.output.repro import write_repro
@@ -37,6 +41,7 @@ from trtready.progress import Listener, silent
 from trtready.render.html import to_html
 from trtready.report import Report
 from trtready.report.codec import to_json
+from trtready.report.findings import Profile, ShapeRange
 from trtready.version import __version__
 
 if TYPE_CHECKING:
@@ -73,7 +78,7 @@ def run_prepare(
         source = open_source(model)
         folder = Path(options.output or f"{source.path.stem if source.path else 'model'}.trtready")
         files = weight_files(source, watched)
-        given = [Path(path) for path in (*options.inputs, *filter(None, [options.surgery]))]
+        given = [*given_paths(options), *map(Path, filter(None, [options.surgery]))]
         check_folder(folder, [*files, *given], source.path, chosen=options.output is not None)
         staging = stack.enter_context(staging_for(folder))
         workers = workers or stack.enter_context(Workers(target, options))
@@ -82,6 +87,8 @@ def run_prepare(
         context = _context(source, options, workers, staging, listener)
         sources = _hash(context, _by_name("source", files))
         others = _hash(context, _by_name("given", [*given, *map(Path, options.plugin)]))
+        if _is_hashed(options) and is_made_by_code(options):
+            others["given/<arrays>"] = workers.threads.submit(Selection(context.feeds).digest)
         if options.cache:
             context = dataclasses.replace(context, cache=_cache(context, sources, folder))
         logged = len(workers.log)
@@ -128,8 +135,18 @@ def _context(source: Source, options: Options, workers: Workers, staging: Path, 
     if options.surgery:
         source = run_surgery(source, Path(options.surgery))
     source = fix_inputs(source, fixed_values(options))
-    source, feeds = keep_overridden_inputs(source, options, user_feeds(source, options))
-    return Context(source, options, feeds, workers, staging, listener)
+    given = user_feeds(source, options, partial(_profiles_without_inputs, source, options, workers))
+    source, given = keep_overridden_inputs(source, options, given)
+    notes = [*given.notes, *(["The profile was planned for the shapes of all the sets."] if given.left_out else [])]
+    return Context(source, options, given.feeds, workers, staging, listener, left_out=given.left_out, notes=notes)
+
+
+def _profiles_without_inputs(source: Source, options: Options, workers: Workers) -> list[Profile]:
+    """Return the profiles that the model and the shape options lead to, which give pictures and audio their size."""
+    source, _ = keep_overridden_inputs(source, options, Selection())
+    plan = graph_stage(Context(source, options, (), workers, Path()), Avoid()).plan
+    ends = [list(map(plan.sizing.shapes, points)) for points in plan.points]
+    return [{name: ShapeRange(low[name], best[name], high[name]) for name in best} for low, best, high in ends]
 
 
 def _about(context: Context) -> Run:
@@ -155,7 +172,8 @@ def _cache(context: Context, sources: Mapping[str, Future[str]], folder: Path) -
             release = machine.installed_version(workers.target) or workers.builder.version
     except (MachineError, EncodeError):
         return None
-    ingredients = Ingredients(workers.target, options, digests, context.feeds, _about(context).versions, release, gpu)
+    inputs = Selection(context.feeds, context.left_out, context.notes)
+    ingredients = Ingredients(workers.target, options, digests, inputs, _about(context).versions, release, gpu)
     return Cache(ingredients, context.staging, folder)
 
 
@@ -211,10 +229,10 @@ def _hashes(
 
 
 def _by_name(kind: str, paths: list[Path]) -> dict[str, Path]:
-    """Return the files, and the files in folders, by the names under which the report lists their hashes."""
+    """Return the files, and the inputs in folders, by the names under which the report lists their hashes."""
     named: dict[str, Path] = {}
     for path in paths:
-        for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
+        for file in list_inputs(path).files:
             name = f"{kind}/{file.relative_to(path.parent).as_posix()}"
             named[f"{name} ({len(named) + 1})" if name in named else name] = file
     return named

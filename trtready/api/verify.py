@@ -51,7 +51,8 @@ def _verify(folder: Path, options: Options, listener: Listener) -> Report:
     kept: dict[str, object] = {
         name: stored.options[name] for name in ("tf32", "rtol", "atol", "set") if name in stored.options
     }
-    options = Options.from_mapping({**kept, **options.changed(), "target": target, "require_gpu": False})
+    asked = {name: getattr(options, name) for name in options.changed()}
+    options = Options.from_mapping({**kept, **asked, "target": target, "require_gpu": False})
     _check_version(stored, target, options)
     found = machine.probe(target, options)
     if found.gpu is None:
@@ -59,7 +60,8 @@ def _verify(folder: Path, options: Options, listener: Listener) -> Report:
     source = open_model(folder / MODEL)
     stages = Stages(options, listener)
     with tempfile.TemporaryDirectory() as staging, Workers(target, options) as workers:
-        context = Context(source, options, user_feeds(source, options), workers, Path(staging).resolve(), listener)
+        given = user_feeds(source, options, lambda: stored.profiles)
+        context = Context(source, options, given.feeds, workers, Path(staging).resolve(), listener)
         prepared = analyse(source, target, stored.profiles, context.examples)
         assign_names(prepared.model)
         setup = dataclasses.replace(check_setup(context, prepared), precision=stored.precision)
@@ -77,7 +79,7 @@ def _verify(folder: Path, options: Options, listener: Listener) -> Report:
         hashes=stored.hashes,
         trtexec=stored.trtexec,
     )
-    return assemble(about, Result(dataclasses.replace(stored, comparisons=[], notes=[]), stages.outcomes))
+    return assemble(about, Result(dataclasses.replace(stored, comparisons=[], notes=[*given.notes]), stages.outcomes))
 
 
 def _whole_result(folder: Path) -> Report:

@@ -7,7 +7,10 @@ import click
 from trtready.cli.common import option_flags, options_of, output_flags, show
 from trtready.render.progress import ProgressDisplay
 
-_OPTIONS = ("inputs", "rtol", "atol", "plugin", "version_compatible", "device", "timeout")
+_OPTIONS = (
+    *("inputs", "image_norm", "data_loader_script", "data_loader_func_name"),
+    *("rtol", "atol", "plugin", "version_compatible", "device", "timeout"),
+)
 _EXAMPLES = """\b
 Examples:
   trtready verify model.trtready

@@ -104,24 +104,20 @@ def _advice(name: str, known: tuple[str, ...]) -> str:
 def _options(values: Mapping[str, Any], folder: Path, place: str) -> Options:
     """A table's options, with paths taken from the plan's folder. `place` names the table in messages."""
     values = {"cache": True, **values}
-    if isinstance(ranges := values.get("dim"), dict):
-        values["dim"] = [f"{name}={_range(sizes)}" for name, sizes in ranges.items()]
     for name, value in values.items():
         try:
             readers.normalise(name, value)
         except ValueError as error:
             raise InputError(f"{place}: {name} = {value!r}: {error}") from None
     options = Options(**values)
+    if not all(isinstance(item, Path) for item in readers.input_items(options.inputs)):
+        raise InputError(f'{place}: `inputs` takes paths, as in inputs = ["samples/a.npz"]')
     paths: dict[str, Any] = {
         name: [folder / item for item in value] if SPECS[name].many else folder / value
         for name in values
         if SPECS[name].read is readers.path and (value := getattr(options, name))
     }
     return replace(options, **paths)
-
-
-def _range(sizes: object) -> str:
-    return ":".join(map(str, sizes)) if isinstance(sizes, list) else str(sizes)
 
 
 def _precision(value: object) -> str | None:

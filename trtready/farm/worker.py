@@ -42,7 +42,7 @@ class Worker:
         except (TrtreadyError, ChildError, ChildCancelled) as error:
             build.message = " ".join(str(error).split())
             self._clear_staging()
-        if not build.cached or options.surgery:
+        if not build.cached or options.surgery or options.data_loader_script:
             self._service.restart()
         build.seconds, build.node = time.perf_counter() - began, socket.gethostname()
         return build

@@ -1,217 +1,140 @@
-"""Read the user's inputs, as people save them. Nothing is ever unpickled."""
+"""Read all that the options give as inputs, one set at a time."""
 
-import base64
-import io
-import json
-import math
-import re
-import zipfile
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import IO, Any
-
-import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
 
 from trtready.errors import InputError, choices
-from trtready.graph import Claim, dtypes
-from trtready.graph.dtypes import Array
-from trtready.graph.weights import Weights
 from trtready.inputs import Arrays, Feed
-from trtready.options import StrPath
+from trtready.inputs.arrays import read_arrays
+from trtready.inputs.fit import fit
+from trtready.inputs.folders import MEDIA, list_inputs
+from trtready.inputs.media import input_for, read_media
+from trtready.inputs.objects import labelled_sets, loaded_sets, loader_of
+from trtready.inputs.signature import Signature
+from trtready.options import InMemory, Options, input_items
 
-MOST_BYTES = 1 << 33
-_FORMATS = ".npz, .npy, Polygraphy's JSON or a test_data_set_N folder"
+_Labelled = tuple[str, Arrays]
+_Entry = tuple[str, Path]
+"""A file or a test_data_set_N folder, after its label."""
 
 
-def read_feeds(
-    paths: Sequence[StrPath],
-    wanted: Mapping[str, Claim],
-    listed: Sequence[str],
-    any_batch: bool = False,
-    optional: Mapping[str, Claim] | None = None,
-) -> list[Feed]:
-    """Read the files as feeds, each of which holds all the `wanted` inputs, and any of the `optional` ones.
+def given_paths(options: Options) -> list[Path]:
+    """Return the files and folders in --inputs, and the data loader script."""
+    return [*_paths(options), *([loader_of(options)[0]] if options.data_loader_script else [])]
 
-    `listed` names all that the model lists as inputs: the rest of them are passed over.
-    Where a model has several inputs, files that hold one array each are taken together, by their names.
-    """
-    optional = optional or {}
-    by_file_name = any(Path(path).stem in optional and Path(path).suffix in (".npy", ".pb") for path in paths)
-    found: list[tuple[str, Arrays]] = []
-    singles: Arrays = {}
-    for path in map(Path, paths):
-        for content in _read(path, list(wanted)):
-            if isinstance(content, dict):
-                found.append((path.name, content))
-            elif len(wanted) == 1 and not by_file_name:
-                found.append((path.name, dict.fromkeys(wanted, content)))
-            elif (path.stem in wanted or path.stem in optional) and path.stem not in singles:
-                singles[path.stem] = content
+
+def is_made_by_code(options: Options) -> bool:
+    """Whether some inputs are in no file."""
+    return bool(options.data_loader_script) or len(_paths(options)) < len(input_items(options.inputs))
+
+
+def _paths(options: Options) -> list[Path]:
+    return [item for item in input_items(options.inputs) if isinstance(item, Path)]
+
+
+class Reader:
+    """The user's inputs for one model. Of a folder it holds the file names, and one file's content at a time."""
+
+    def __init__(self, options: Options, signature: Signature) -> None:
+        self._options, self._signature = options, signature
+        self.notes: list[str] = []
+        """What was passed over or resized, as far as the feeds have been read."""
+
+    def feeds(self) -> Generator[Feed, None, None]:
+        """Yield each set in the model's types: those of arrays, then pictures and audio, then the data loader's."""
+        signature = self._signature
+        for label, arrays in self._sets():
+            claims = {**signature.wanted, **{n: claim for n, claim in signature.optional.items() if n in arrays}}
+            yield Feed(label, fit(label, arrays, claims, signature.listed, self._options.dynamic_batch), real=True)
+
+    def _sets(self) -> Iterator[_Labelled]:
+        entries = [entry for path in _paths(self._options) for entry in self._entries(path)]
+        media = [entry for entry in entries if entry[1].suffix.lower() in MEDIA]
+        others = [entry for entry in entries if entry[1].suffix.lower() not in MEDIA]
+        beside: Arrays = {}
+        for label, arrays in self._array_sets(others):
+            if not media or self._signature.wanted.keys() <= arrays.keys():
+                yield label, arrays
+            elif twice := beside.keys() & arrays.keys():
+                raise InputError(f"{label} gives {min(twice)!r} a second value to go with {media[0][0]}: keep one")
             else:
-                raise InputError(
-                    f"{path} holds one array, and the model has {len(wanted)} inputs: "
-                    f"save them in one .npz, or name one file after each; {choices(path.stem, wanted)}"
-                )
-    if singles:
-        found.append((", ".join(singles), singles))
-    feeds = []
-    for label, arrays in found:
-        claims = {**wanted, **{name: claim for name, claim in optional.items() if name in arrays}}
-        feeds.append(Feed(label, _fit(label, arrays, claims, listed, any_batch), real=True))
-    return feeds
+                beside |= arrays
+        yield from self._media_sets(media, beside)
+        if self._options.data_loader_script:
+            for label, arrays in loaded_sets(*loader_of(self._options)):
+                yield label, self._as_polygraphy_matches(arrays)
 
+    def _entries(self, path: Path) -> Iterator[_Entry]:
+        listing = list_inputs(path)
+        if listing.foreign:
+            self._note(f"Files in {path} that are no inputs, such as {listing.foreign[0].name}, were passed over.")
+        for entry in listing.entries:
+            yield path.name if entry.is_dir() else entry.relative_to(path.parent).as_posix(), entry
 
-def to_polygraphy(arrays: Arrays) -> str:
-    """The text that `polygraphy run --load-inputs` reads."""
+    def _array_sets(self, entries: list[_Entry]) -> Iterator[_Labelled]:
+        """Where a model has several inputs, files that hold one array each are taken together, by their names."""
+        wanted, optional = self._signature.wanted, self._signature.optional
+        by_file_name = any(path.stem in optional and path.suffix in (".npy", ".pb") for _, path in entries)
+        singles: Arrays = {}
+        for label, path in entries:
+            for content in read_arrays(path, list(wanted)):
+                if isinstance(content, dict):
+                    yield label, content
+                elif len(wanted) == 1 and not by_file_name:
+                    yield label, dict.fromkeys(wanted, content)
+                elif path.stem in wanted or path.stem in optional:
+                    if path.stem in singles:
+                        yield ", ".join(singles), singles
+                        singles = {}
+                    singles[path.stem] = content
+                else:
+                    raise InputError(
+                        f"{path} holds one array, and the model has {len(wanted)} inputs: "
+                        f"save them in one .npz, or name one file after each; {choices(path.stem, wanted)}"
+                    )
+        if singles:
+            yield ", ".join(singles), singles
+        for item in input_items(self._options.inputs):
+            if isinstance(item, InMemory):
+                yield from labelled_sets(item.sets, "inputs")
 
-    def encode(array: Array) -> dict[str, str]:
-        np.save(buffer := io.BytesIO(), array, allow_pickle=False)
-        return {"array": base64.b64encode(buffer.getvalue()).decode(), "polygraphy_class": "ndarray"}
+    def _media_sets(self, entries: list[_Entry], beside: Arrays) -> Iterator[_Labelled]:
+        """The arrays `beside` go with every file. Files that are named after inputs are taken together."""
+        signature, norm = self._signature, self._options.image_norm
+        labels: list[str] = []
+        found: Arrays = {}
+        for label, path in entries:
+            is_named = path.stem in signature.wanted and path.stem not in beside
+            name = path.stem if is_named else input_for(path, signature, beside)
+            if name in found:
+                break
+            found |= read_media(path, name, signature, str(norm) if norm else None, beside)
+            labels.append(label)
+            self._note_size(path, name, found)
+            if signature.wanted.keys() <= {*found, *beside}:
+                yield ", ".join(labels), beside | found
+                labels, found = [], {}
+        if found:  # It lacks an input, which `fit` names.
+            yield ", ".join(labels), beside | found
 
-    return json.dumps([{name: encode(array) for name, array in arrays.items()}])
-
-
-def _read(path: Path, names: list[str]) -> Sequence[Arrays | Array]:
-    try:
-        if path.is_dir():
-            return _read_folder(path, names)
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is not a regular file: save the inputs to a file first")
-        with path.open("rb") as file:
-            head = file.read(8)
-            file.seek(0)
-            if head.startswith(b"\x93NUMPY"):
-                return [_read_npy(file)]
-            if head.startswith(b"PK"):
-                return [_read_npz(file, path, names)]
-            if path.suffix.lower() == ".pb":
-                return [_read_proto(path)[1]]
-            return _read_json(json.loads(file.read()), names)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} is not {_FORMATS} (as JSON, line {error.lineno}: {error.msg})") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not {_FORMATS}") from None
-    except _UNREADABLE as error:
-        raise InputError(f"{path} cannot be read as inputs: {error}") from None
-
-
-_UNREADABLE = (
-    *(ValueError, TypeError, EOFError, OverflowError, RecursionError, NotImplementedError, RuntimeError),
-    *(zipfile.BadZipFile, zlib.error, DecodeError),
-)
-
-
-def _read_npy(file: IO[bytes]) -> Array:
-    formats = np.lib.format
-    version = formats.read_magic(file)
-    try:
-        shape, _, dtype = (formats.read_array_header_1_0 if version == (1, 0) else formats.read_array_header_2_0)(file)
-    except Exception:  # NumPy lets its tokenizer's errors through.
-        raise ValueError("an array's header is damaged") from None
-    if dtype.hasobject:
-        raise ValueError("it holds Python objects, which are not loaded. Save plain arrays with numpy.savez(**inputs)")
-    if math.prod(shape) * dtype.itemsize > MOST_BYTES:
-        raise ValueError(f"an array is past the limit of {MOST_BYTES >> 30} GiB")
-    file.seek(0)
-    return formats.read_array(file, allow_pickle=False)
-
-
-def _read_npz(file: IO[bytes], path: Path, names: list[str]) -> Arrays:
-    with zipfile.ZipFile(file) as archive:
-        members = [name for name in archive.namelist() if name.endswith(".npy") and not name.startswith("__MACOSX")]
-        if not members:
-            raise InputError(f"{path} is an archive with no arrays, such as torch.save writes: use numpy.savez")
-        arrays = {member.removesuffix(".npy"): _read_npy(archive.open(member)) for member in members}
-    if list(arrays) == [f"arr_{index}" for index in range(len(names))]:
-        return dict(zip(names, arrays.values(), strict=True))
-    return arrays
-
-
-def _read_proto(path: Path) -> tuple[str, Array]:
-    proto = onnx.TensorProto.FromString(path.read_bytes())
-    return proto.name, Weights(None).tensor(proto).numpy()
-
-
-def _read_folder(folder: Path, names: list[str]) -> list[Arrays]:
-    numbered = {int(m[1]): path for path in folder.iterdir() if (m := re.fullmatch(r"input_([0-9]+)\.pb", path.name))}
-    if numbered:
-        tensors = [_read_proto(numbered[index]) for index in sorted(numbered)]
-        by_position = len(tensors) == len(names) and {name for name, _ in tensors} != set(names)
-        return [dict(zip(names, (array for _, array in tensors), strict=True)) if by_position else dict(tensors)]
-    sets = [path for path in sorted(folder.glob("test_data_set_*")) if path.is_dir() and not path.is_symlink()]
-    if not sets:
-        raise InputError(f"{folder} holds no input_0.pb: give {_FORMATS}")
-    return [arrays for path in sets for arrays in _read_folder(path, names)]
-
-
-def _read_json(data: Any, names: list[str]) -> Sequence[Arrays | Array]:
-    """Polygraphy's list of feeds, or plain JSON: names with nested lists of numbers."""
-    if isinstance(data, dict) and "lst" in data and "lst" not in names:
-        raise ValueError("it holds Polygraphy's outputs. Give the file from --save-inputs")
-    feeds = [data] if isinstance(data, dict) else data
-    if not isinstance(feeds, list) or not feeds:
-        raise ValueError("it holds no inputs")
-    if not all(isinstance(feed, dict) for feed in feeds):
-        return [_json_array(data)]
-    return [{name: _json_array(content) for name, content in feed.items()} for feed in feeds]
-
-
-def _json_array(content: Any) -> Array:
-    if isinstance(content, dict) and isinstance(content.get("array"), str):
-        return _read_npy(io.BytesIO(base64.b64decode(content["array"])))
-    array = np.array(content)
-    if array.dtype.hasobject:
-        raise ValueError("an input is not an array of numbers")
-    return array
-
-
-def _fit(label: str, arrays: Arrays, wanted: Mapping[str, Claim], listed: Sequence[str], any_batch: bool) -> Arrays:
-    for name in arrays:
-        if name not in wanted and name not in listed:
-            raise InputError(f"{label}: the model has no input {name!r}: {choices(name, wanted)}")
-    fitted = {}
-    for name, (dtype, shape) in wanted.items():
-        if name not in arrays:
-            raise InputError(f"{label} has no value for the input {name!r}: it needs {', '.join(map(repr, wanted))}")
-        array = arrays[name]
-        if shape in ((), (1,)) and array.size == 1:
-            array = array.reshape(shape)
-        if shape is not None and (
-            len(shape) != array.ndim
-            or any(isinstance(d, int) and d != n for d, n in list(zip(shape, array.shape, strict=True))[any_batch:])
-        ):
-            stated = [dim if dim is not None else "?" for dim in shape]
-            raise InputError(f"{label}: {name!r} has the shape {list(array.shape)}, and the model takes {stated}")
-        fitted[name] = cast(array, dtype, f"{label}: {name!r}") if dtype else array
-    return fitted
-
-
-def cast(array: Array, dtype: int, place: str) -> Array:
-    """Rounding to a narrower float is what people mean. Any other loss is refused."""
-    target = dtypes.to_numpy(dtype)
-    if (
-        array.dtype.kind == "V"
-        and array.dtype.names is None
-        and array.itemsize == target.itemsize
-        and target.kind == "V"
-    ):
-        return array.view(target)  # NumPy saves bfloat16 as raw bytes.
-    if dtype == dtypes.STRING and array.dtype.kind in "SUO":
-        return array.astype(object)
-    if (array.dtype.kind not in "biuf" and array.dtype != target) or dtype == dtypes.STRING:
-        held = "text" if array.dtype.kind in "SU" else f"{array.dtype.name} values"
-        raise InputError(f"{place} holds {held}, and the model takes {dtypes.name(dtype)}")
-    with np.errstate(all="ignore"):
-        result = array.astype(target, order="C")
-        if dtype in dtypes.FLOATS and array.dtype.kind == "f":
-            lost = np.isfinite(array) & ~np.isfinite(result)
+    def _note_size(self, path: Path, name: str, found: Arrays) -> None:
+        if path.suffix.lower() == ".wav":
+            sizes = self._signature.sizes_of(name)
+            self._note(f"Audio for {name!r} is padded to at least {sizes.min}, and cut to at most {sizes.max}.")
         else:
-            lost = (result != array) | (result.astype(array.dtype) != array)
-    if array.dtype != target and np.any(lost):
-        raise InputError(f"{place} holds {array[lost].flat[0]}, which the model's {dtypes.name(dtype)} cannot hold")
-    return result
+            self._note(f"Pictures for {name!r} are scaled and cropped to {list(found[name].shape)}.")
+
+    def _as_polygraphy_matches(self, arrays: Arrays) -> Arrays:
+        """Return a loader's set without the names that the model lacks. A lone array fits a lone input by any name."""
+        wanted, optional = self._signature.wanted, self._signature.optional
+        if len(wanted) == len(arrays) == 1 and arrays.keys().isdisjoint(optional):
+            return dict(zip(wanted, arrays.values(), strict=True))
+        unknown = arrays.keys() - {*wanted, *optional}
+        if not unknown or not wanted.keys() <= arrays.keys():
+            return arrays
+        self._note(f"The data loader's {min(unknown)!r} is no input of the model, and was passed over.")
+        return {name: array for name, array in arrays.items() if name not in unknown}
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)

@@ -14,8 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtready.backends.machine import Gpu, Product, rtx_capabilities
-from trtready.graph.dtypes import Array
-from trtready.inputs import Arrays, Feed
+from trtready.inputs.selection import Selection
 from trtready.options import SPECS, Options, path
 from trtready.output.folder import ENGINE, MODEL, MODEL_FILES
 from trtready.output.store import Store, digest_of
@@ -35,7 +34,7 @@ class Ingredients:
     options: Options
     sources: Sequence[str]
     """The digests of the model and its weights."""
-    feeds: Sequence[Feed]
+    inputs: Selection
     versions: Mapping[str, str]
     release: str
     """TensorRT's version, if an engine is built."""
@@ -117,7 +116,10 @@ def model_key(made_of: Ingredients) -> str:
         _setting(made_of, effects),
         made_of.options.build,
         list(made_of.sources),
-        [(feed.label, _arrays(feed.arrays)) for feed in made_of.feeds],
+        made_of.inputs.digest(),
+        [feed.label for feed in made_of.inputs.feeds],
+        list(made_of.inputs.left_out),
+        list(made_of.inputs.notes),
         made_of.versions,
         made_of.release,
         str(made_of.gpu),
@@ -150,17 +152,6 @@ def _own_code() -> str:
     """The version number alone would not tell two checkouts apart."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def _arrays(arrays: Arrays) -> list[object]:
-    return [
-        (name, str(array.dtype), array.shape, array.tolist() if array.dtype.hasobject else _bytes(array))
-        for name, array in sorted(arrays.items())
-    ]
-
-
-def _bytes(array: Array) -> str:
-    return hashlib.sha256(array.tobytes()).hexdigest()
 
 
 def _digest(*parts: object) -> str:

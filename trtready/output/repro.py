@@ -10,7 +10,7 @@ from trtready.backends.machine import Product
 from trtready.backends.tensorrt.trtexec import trtexec_line
 from trtready.graph.dtypes import Array
 from trtready.graph.save import save
-from trtready.inputs.reader import to_polygraphy
+from trtready.inputs.arrays import to_polygraphy
 from trtready.options import Options
 from trtready.outcome import Repro
 

@@ -28,6 +28,10 @@ class Context:
     """The folder that is filled with the result."""
     listener: Listener = silent
     cache: "Cache | None" = None
+    left_out: Sequence[dict[str, list[int]]] = ()
+    """The shapes of the user's inputs that are not kept in memory."""
+    notes: Sequence[str] = ()
+    """What there is to say of how the inputs were read."""
 
     @property
     def scratch(self) -> Path:
@@ -39,4 +43,4 @@ class Context:
     @property
     def examples(self) -> list[dict[str, list[int]]]:
         """The shapes of the user's inputs."""
-        return [feed.shapes for feed in self.feeds]
+        return [*(feed.shapes for feed in self.feeds), *self.left_out]

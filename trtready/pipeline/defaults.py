@@ -16,20 +16,21 @@ from trtready.graph.files import Source
 from trtready.graph.tensor import Tensor
 from trtready.graph.weights import Weights
 from trtready.inputs import Feed
+from trtready.inputs.selection import Selection
 from trtready.options import Options
 from trtready.profiles.request import Shapes, read_request
 
 
-def keep_overridden_inputs(source: Source, options: Options, feeds: Sequence[Feed]) -> tuple[Source, list[Feed]]:
+def keep_overridden_inputs(source: Source, options: Options, given: Selection) -> tuple[Source, Selection]:
     """Return the model without the defaults that the user overrides, and feeds for exactly its inputs.
 
     A feed that leaves such an input out gets the default.
     """
-    graph = source.proto.graph
+    graph, feeds = source.proto.graph, given.feeds
     listed = [info.name for info in graph.input]
     stored = {tensor.name for tensor in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
     if stored.isdisjoint(listed):
-        return source, list(feeds)
+        return source, given
     shapes = _requested_shapes(options, listed, stored)
     named = {name for feed in feeds for name in feed.arrays} | {name for end in shapes for name in end}
     defaults = _defaults(source, named & stored)
@@ -43,7 +44,10 @@ def keep_overridden_inputs(source: Source, options: Options, feeds: Sequence[Fee
     for feed in feeds:
         arrays = {name: default.numpy() for name, default in overridden.items()} | feed.arrays
         completed.append(replace(feed, arrays={n: array for n, array in arrays.items() if n not in constants}))
-    return without_initializers(source, overridden) if overridden else source, completed
+    usual = {name: list(default.shape) for name, default in overridden.items()}
+    left_out = [{n: shape for n, shape in (usual | shapes).items() if n not in constants} for shapes in given.left_out]
+    given = replace(given, feeds=completed, left_out=left_out)
+    return without_initializers(source, overridden) if overridden else source, given
 
 
 def _requested_shapes(options: Options, listed: Sequence[str], stored: Collection[str]) -> Sequence[Shapes]:

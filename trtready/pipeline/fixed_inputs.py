@@ -16,7 +16,7 @@ from trtready.graph.files import Source
 from trtready.graph.load import claim_of
 from trtready.graph.naming import Names
 from trtready.inputs import Feed
-from trtready.inputs.reader import cast
+from trtready.inputs.fit import cast
 from trtready.options import Options, split_settings
 from trtready.pipeline.defaults import without_initializers
 from trtready.profiles.declared import _PLACEHOLDERS

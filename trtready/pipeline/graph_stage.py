@@ -47,9 +47,11 @@ def make_target(name: str, options: Options, misread: Collection[tuple[str, str]
     return target
 
 
-def prepare_graph(source: Source, options: Options, target: Target, feeds: Sequence[Feed] = ()) -> Prepared:
-    """`feeds` are the user's inputs."""
-    examples = [feed.shapes for feed in feeds]
+def prepare_graph(
+    source: Source, options: Options, target: Target, feeds: Sequence[Feed] = (), left_out: Sequence[Shapes] = ()
+) -> Prepared:
+    """`feeds` are the user's inputs, and `left_out` the shapes of further ones."""
+    examples = [*(feed.shapes for feed in feeds), *left_out]
     rules = [rule for rule in all_rules().values() if rule.name not in options.skip_rule]
 
     def fold(free_every_batch: bool, symbolic_batch: bool) -> Folded:

@@ -45,8 +45,8 @@ def run(context: Context) -> Result:
 def graph_stage(context: Context, avoid: Avoid) -> Prepared:
     context.listener("Inferring shapes, folding and repairing", None)
     target = make_target(context.workers.target, context.options, avoid.misread)
-    prepared = prepare_graph(context.source, context.options, target, context.feeds)
-    return replace(prepared, plan=avoid.narrowed(prepared.plan), notes=[*prepared.notes, *avoid.notes])
+    prepared = prepare_graph(context.source, context.options, target, context.feeds, context.left_out)
+    return replace(prepared, plan=avoid.narrowed(prepared.plan), notes=[*context.notes, *prepared.notes, *avoid.notes])
 
 
 def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result, Avoid | None]:

@@ -1,16 +1,11 @@
 """The model as the user means it: a file, a protobuf or a graph, after the user's own surgery."""
 
-import importlib
 import inspect
 import os
-import pkgutil
-import runpy
-import sys
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx
@@ -21,11 +16,15 @@ from trtready.graph.files import Source, open_model
 from trtready.graph.load import claim_of, load
 from trtready.graph.verbatim import external_tensors
 from trtready.graph.weights import Weights
-from trtready.inputs import Feed
-from trtready.inputs.reader import read_feeds
+from trtready.inputs.folders import list_inputs
+from trtready.inputs.reader import Reader, given_paths
+from trtready.inputs.selection import Selection, select
+from trtready.inputs.signature import Signature
 from trtready.options import Options, StrPath
 from trtready.output.versions import Versions
 from trtready.pipeline.fixed_inputs import fixed_values, without_fixed_inputs
+from trtready.report.findings import Profile
+from trtready.user_code import Script
 
 if TYPE_CHECKING:
     import onnx_graphsurgeon as gs
@@ -55,8 +54,7 @@ def watch_sources(model: ModelLike, options: Options) -> Versions:
     """Note the versions of the files that the user named, before any is read. `weight_files` adds the rest."""
     paths = [Path(model)] if isinstance(model, str | os.PathLike) else []
     paths += [Path(path) for path in (*options.plugin, options.surgery) if path]
-    for path in map(Path, options.inputs):
-        paths += [*path.glob("*.pb"), *path.glob("test_data_set_*/*.pb")] if path.is_dir() else [path]
+    paths += [file for path in given_paths(options) for file in list_inputs(path).files]
     return Versions(paths)
 
 
@@ -70,10 +68,13 @@ def weight_files(source: Source, versions: Versions) -> list[Path]:
     return list(dict.fromkeys([source.path.resolve(), *weights.files])) if source.path else []
 
 
-def user_feeds(source: Source, options: Options) -> list[Feed]:
-    """The real inputs from --inputs, in the model's own types. One that has a default is there only if it is given."""
-    if not options.inputs:
-        return []
+def user_feeds(source: Source, options: Options, profiles: Callable[[], Sequence[Profile]]) -> Selection:
+    """The real inputs, in the model's own types. One that has a default is there only if it is given.
+
+    `profiles` gives the sizes for pictures and audio.
+    """
+    if not options.inputs and not options.data_loader_script:
+        return Selection()
     graph = source.proto.graph
     constants = {tensor.name for tensor in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
     infos = load(source, options.outputs).declared.values() if options.outputs else graph.input
@@ -81,16 +82,19 @@ def user_feeds(source: Source, options: Options) -> list[Feed]:
     optional = {info.name: claim_of(info.type) for info in graph.input if info.name in constants}
     fixed = fixed_values(options)
     optional |= dict.fromkeys(fixed, Claim(dtypes.UNKNOWN, None))
-    feeds = read_feeds(options.inputs, wanted, [info.name for info in graph.input], options.dynamic_batch, optional)
-    return [without_fixed_inputs(feed, fixed) for feed in feeds]
+    listed = [info.name for info in graph.input]
+    metadata = {entry.key: entry.value for entry in source.proto.metadata_props}
+    reader = Reader(options, Signature(wanted, optional, listed, profiles, fixed, metadata))
+    with closing(reader.feeds()) as feeds:
+        chosen = select((without_fixed_inputs(feed, fixed) for feed in feeds), optional)
+    return replace(chosen, notes=[*reader.notes, *chosen.notes])
 
 
 def run_surgery(source: Source, script: Path) -> Source:
     """Run the user's script on the model. Its weights are read into memory for that."""
     import onnx_graphsurgeon as gs
 
-    if not script.is_file():
-        raise InputError(f"--surgery {script}: no such file")
+    code = Script("--surgery", script)
     load(source)
     whole, weights = onnx.ModelProto(), Weights(source.path)
     whole.CopyFrom(source.proto)
@@ -98,65 +102,16 @@ def run_surgery(source: Source, script: Path) -> Source:
         tensor.raw_data = bytes(weights.tensor(tensor).raw())
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
-    try:
-        with redirect_stdout(sys.stderr), _importing_from(script.parent.absolute()):
-            graph = gs.import_onnx(whole)
-            result = _entry(runpy.run_path(str(script), run_name="surgery"), script)(graph)
-            edited = gs.export_onnx(result if isinstance(result, gs.Graph) else graph, do_type_check=False)
-    except (InputError, MemoryError):
-        raise
-    except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(script)]
-        place = f"{script}, line {lines[-1]}" if lines else script
-        raise InputError(f"--surgery {place}: {type(error).__name__}: {error}") from None
+    with code, code.running():
+        graph = gs.import_onnx(whole)
+        result = _entry(code.load(), script)(graph)
+        edited = gs.export_onnx(result if isinstance(result, gs.Graph) else graph, do_type_check=False)
     for field in ("graph", "opset_import", "functions"):
         whole.ClearField(field)
     whole.graph.CopyFrom(edited.graph)
     whole.opset_import.extend(edited.opset_import)
     whole.functions.extend(edited.functions)
     return Source(whole, source.path)
-
-
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """Let a script import the modules beside it, and forget them afterwards, so that the next script gets its own.
-
-    The calling program's modules of the same names, loaded from elsewhere, are set aside meanwhile.
-    """
-    beside = {module.name for module in pkgutil.iter_modules([str(folder)])}
-    namesakes = {name for name in beside & sys.modules.keys() if _may_be_shadowed(sys.modules[name], folder)}
-    set_aside = _unload(namesakes)
-    loaded, wrote_no_bytecode = set(sys.modules), sys.dont_write_bytecode
-    sys.dont_write_bytecode = True  # A cached file would hide an edit of equal size that came in the same second.
-    sys.path.insert(0, str(folder))
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        _unload({name for name in sys.modules.keys() - loaded if "." not in name and _lies_in(name, folder)})
-        sys.modules.update(set_aside)
-        sys.path.remove(str(folder))
-        sys.dont_write_bytecode = wrote_no_bytecode
-
-
-def _may_be_shadowed(module: ModuleType, folder: Path) -> bool:
-    """Whether it is a program's own module from another folder, rather than Python's or an installed one."""
-    file = getattr(module, "__file__", None)
-    if not file or module.__name__ in (*sys.stdlib_module_names, "__main__", "trtready"):
-        return False
-    return not _lies_in(module.__name__, folder) and not {"site-packages", "dist-packages"} & set(Path(file).parts)
-
-
-def _lies_in(name: str, folder: Path) -> bool:
-    """Whether a loaded top-level module or package lies directly in the folder."""
-    module = sys.modules.get(name)
-    places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
-    return any(place and Path(place).parent == folder for place in places)
-
-
-def _unload(packages: set[str]) -> dict[str, ModuleType]:
-    """Take top-level modules and their submodules out of `sys.modules`, and return them."""
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}
 
 
 def _entry(names: dict[str, Any], script: Path) -> Callable[[Any], Any]:

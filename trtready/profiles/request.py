@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from trtready.errors import InputError, choices
-from trtready.options import Options, flag
+from trtready.options import Options, flag, profile_texts, range_texts
 
 Shapes = dict[str, list[int]]
 Range = tuple[int, int, int]
@@ -40,8 +40,8 @@ def read_request(options: Options, inputs: Collection[str]) -> Request:
             raise InputError(f"--shapes and --opt-shapes give the input {name!r} two shapes: keep one")
     # An opt shape that comes with no other end serves for all three, as in trtexec.
     all_ends = {name: shape for name, shape in best.items() if name not in low and name not in high} | exact
-    common = parse_ranges(options.dim, "--dim")
-    own = [parse_ranges([text], "--profile") for text in options.profile]
+    common = parse_ranges(range_texts(options.dim), "--dim")
+    own = [parse_ranges([text], "--profile") for text in profile_texts(options.profile)]
     fixed = {
         name: least
         for name, (least, _, most) in common.items()
@@ -53,8 +53,8 @@ def read_request(options: Options, inputs: Collection[str]) -> Request:
 
 def check_syntax(options: Options) -> None:
     """Raise InputError for shapes and ranges that are wrong whatever the model's inputs are."""
-    parse_ranges(options.dim, "--dim")
-    for text in options.profile:
+    parse_ranges(range_texts(options.dim), "--dim")
+    for text in profile_texts(options.profile):
         parse_ranges([text], "--profile")
     for name in _SHAPE_OPTIONS:
         for text in getattr(options, name):
