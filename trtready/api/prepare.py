@@ -160,9 +160,11 @@ def _about(context: Context) -> Run:
 def _cache(context: Context, sources: Mapping[str, Future[str]], folder: Path) -> "Cache | None":
     """Return None where the run has no key: the machine cannot build, or the model is too large to serialise."""
     from trtready.output.cache import Cache, Ingredients
+    from trtready.profiles.hints import hints_of
 
     options, workers, source = context.options, context.workers, context.source
     digests = [digest.result() for digest in sources.values()]
+    digests += [f"{topic}: {hint}" for topic, hint in hints_of(source).items()]
     release, gpu = "", None
     try:
         if options.surgery or source.path is None:  # A script can read anything, so its result is what counts.

@@ -33,7 +33,7 @@ class Ingredients:
     target: Product
     options: Options
     sources: Sequence[str]
-    """The digests of the model and its weights."""
+    """The digests of the model and its weights, and the sizes that its config files state."""
     inputs: Selection
     versions: Mapping[str, str]
     release: str

@@ -153,6 +153,7 @@ def describe(
         dims=ranges,
         proposed_dims=[name for name in dict.fromkeys(plan.proposed) if any(name in named for named in ranges)],
         state=state,
+        dim_bases={name: basis for name, basis in plan.bases.items() if any(name in named for named in ranges)},
         precision=precision,
         coverage=coverage,
         versions=dict(versions or {}),

@@ -9,7 +9,9 @@ from trtready.graph.files import Source
 from trtready.graph.load import claim_of, load
 from trtready.options import Options
 from trtready.profiles.declared import Declared, declare_inputs, given_ranges
+from trtready.profiles.decoder import pasts_of
 from trtready.profiles.request import Request, Shapes, read_request
+from trtready.profiles.state import states_of
 from trtready.rewrite.driver import Driver
 from trtready.rewrite.rule import Phase
 from trtready.rewrite.settings import Settings
@@ -38,15 +40,19 @@ def fold_graph(
     loaded, opset = time.perf_counter(), model.opsets[""]
     solver = Solver(model.space)
     request = read_request(options, list(model.declared))
+    states = states_of(model)
     declared = declare_inputs(
         model, solver, request, examples, options.dynamic_batch, settings.symbolic_batch, settings.owners
     )
+    declared.states, ranges = states, given_ranges(model, request, declared)
+    # A cache starts empty, unless the user's own range says otherwise.
+    solver.may_be_empty.update(past for past in pasts_of(model, states) if past not in ranges)
     if is_survey:
         solver.namesakes.stops_when_joined = True
         solver.namesakes.check_done()
     settings = replace(
         settings,
-        ranges=given_ranges(model, request, declared),
+        ranges=ranges,
         size_limit=options.size_limit,
         batch=declared.batch,
         shape_inputs=declared.values,

@@ -18,7 +18,9 @@ from trtready.options import Options
 from trtready.pipeline.batch import fold_with_the_right_batch
 from trtready.pipeline.folding import Folded, fold_graph
 from trtready.pipeline.names import survey_names, with_one_batch
-from trtready.profiles.plan import ProfilePlan, plan_profiles
+from trtready.profiles.hints import hints_of
+from trtready.profiles.plan import ProfilePlan
+from trtready.profiles.proposal import plan_profiles
 from trtready.profiles.readings import readings_of
 from trtready.profiles.request import ENDS, Shapes
 from trtready.profiles.sizing import Sizing
@@ -72,7 +74,8 @@ def prepare_graph(
         driver.run(_REPAIR_PHASES)
         _finish(model)
         repairs, blockers = repairs_of(model, driver.uses, all_rules()), blockers_of(model, target)
-        plan = plan_profiles(model, Sizing(model, driver.solver), folded.request, folded.declared, examples)
+        sizing, hints = Sizing(model, driver.solver), hints_of(source)
+        plan = plan_profiles(model, sizing, folded.request, folded.declared, examples, readings, hints)
         return replace(
             _as_prepared(source, folded, plan),
             readings=readings,

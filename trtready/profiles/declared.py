@@ -15,6 +15,7 @@ from trtready.graph.load import claim_of
 from trtready.graph.naming import Names
 from trtready.graph.weights import MOST_RANK
 from trtready.profiles.request import ENDS, Range, Request, Shapes
+from trtready.profiles.state import State
 from trtready.shapes.solver import Solver
 
 _PLACEHOLDERS = frozenset({"", "?", "*", "-1", "none", "null", "unknown", "dynamic", "dyn", "any"})
@@ -37,6 +38,8 @@ class Declared:
     notes: list[str] = field(default_factory=list)
     shared: dict[tuple[str, str], Dim] = field(default_factory=dict)
     """The size of each named dimension, by that name and the input's."""
+    states: list[State] = field(default_factory=list)
+    """The inputs that take an earlier step's outputs, as the file shows them."""
 
 
 def declare_inputs(

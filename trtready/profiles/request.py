@@ -9,6 +9,8 @@ from trtready.options import Options, flag, profile_texts, range_texts
 
 Shapes = dict[str, list[int]]
 Range = tuple[int, int, int]
+Sum = list[tuple[int, str]]
+"""Terms as a factor and the name of a dimension. A plain number has no name."""
 
 ENDS = ("min", "opt", "max")
 LARGEST = 2**31 - 1
@@ -30,6 +32,8 @@ class Request:
     """For each optimisation profile, the ranges by dimension name."""
     fixed: dict[str, int] = field(default_factory=dict)
     """The dimensions that --dim gives one size in every profile. They become constants of the model."""
+    ties: dict[str, Sum] = field(default_factory=dict)
+    """The dimensions that --dim makes a sum of others."""
 
 
 def read_request(options: Options, inputs: Collection[str]) -> Request:
@@ -40,7 +44,8 @@ def read_request(options: Options, inputs: Collection[str]) -> Request:
             raise InputError(f"--shapes and --opt-shapes give the input {name!r} two shapes: keep one")
     # An opt shape that comes with no other end serves for all three, as in trtexec.
     all_ends = {name: shape for name, shape in best.items() if name not in low and name not in high} | exact
-    common = parse_ranges(range_texts(options.dim), "--dim")
+    texts, ties = split_ties(range_texts(options.dim))
+    common = parse_ranges(texts, "--dim")
     own = [parse_ranges([text], "--profile") for text in profile_texts(options.profile)]
     fixed = {
         name: least
@@ -48,12 +53,12 @@ def read_request(options: Options, inputs: Collection[str]) -> Request:
         if least == most and not any(name in ranges for ranges in own)
     }
     profiles = [common | ranges for ranges in own] or [common]
-    return Request((all_ends | low, exact | best, all_ends | high), profiles, fixed)
+    return Request((all_ends | low, exact | best, all_ends | high), profiles, fixed, ties)
 
 
 def check_syntax(options: Options) -> None:
     """Raise InputError for shapes and ranges that are wrong whatever the model's inputs are."""
-    parse_ranges(range_texts(options.dim), "--dim")
+    parse_ranges(split_ties(range_texts(options.dim))[0], "--dim")
     for text in profile_texts(options.profile):
         parse_ranges([text], "--profile")
     for name in _SHAPE_OPTIONS:
@@ -108,6 +113,35 @@ def _sizes(text: str, place: str) -> list[int]:
     if not all(re.fullmatch(r"-?[0-9]{1,10}", word) and abs(int(word)) <= LARGEST for word in words):
         raise InputError(f"{place}: sizes are whole numbers up to {LARGEST}")
     return list(map(int, words))
+
+
+def parse_sum(text: str) -> Sum | None:
+    """Read `past + 2*sequence + 1`, or return None for anything else."""
+    terms = []
+    for part in map(str.strip, text.split("+")):
+        if re.fullmatch("[0-9]{1,9}", part):
+            terms.append((int(part), ""))
+        elif match := re.fullmatch(r"(?:([0-9]{1,9})\s*\*\s*)?([^\W0-9][^=*]*)", part):
+            terms.append((int(match[1] or 1), match[2]))
+        else:
+            return None
+    return terms
+
+
+def split_ties(texts: Sequence[str]) -> tuple[list[str], dict[str, Sum]]:
+    """Take entries such as `total=past+sequence` out of --dim. Return the rest of each text, and the ties."""
+    rests, ties = [], dict[str, Sum]()
+    for text in texts:
+        entries, kept = re.split("[,;]", text), []
+        for entry in entries:
+            name, _, right = map(str.strip, entry.partition("="))
+            terms = parse_sum(right)
+            if not (name and terms and any(word for _, word in terms)):
+                kept.append(entry)
+            elif ties.setdefault(name, terms) != terms:
+                raise InputError(f"--dim ties {name!r} to two sums: keep one")
+        rests.append(text if kept == entries else ",".join(kept))
+    return rests, ties
 
 
 def parse_ranges(texts: Sequence[str], option: str) -> dict[str, Range]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from trtready.report.coverage import Coverage
-from trtready.report.findings import Blocker, Boundary, Comparison, Divergence, Profile, Repair, Stage
+from trtready.report.findings import Basis, Blocker, Boundary, Comparison, Divergence, Profile, Repair, Stage
 from trtready.report.precision import Precision
 from trtready.report.state import Stateful
 from trtready.report.timing import Benchmark
@@ -61,6 +61,7 @@ class Report:
     dims: list[dict[str, list[int]]] = field(default_factory=list)
     proposed_dims: list[str] = field(default_factory=list)
     state: Stateful | None = None
+    dim_bases: dict[str, Basis] = field(default_factory=dict)
     comparisons: list[Comparison] = field(default_factory=list)
     coverage: Coverage | None = None
     divergence: Divergence | None = None

@@ -64,6 +64,18 @@ class Blocker:
 
 
 @dataclass
+class Basis:
+    """What the range of one dimension rests on."""
+
+    role: str = ""
+    """What the dimension was taken for. It is empty where the user gave the whole range."""
+    guess: bool = False
+    """Whether the opt and the max rest on that role and the memory budget alone."""
+    evidence: list[str] = field(default_factory=list)
+    multiple_of: int = 1
+
+
+@dataclass
 class Boundary:
     """An input or output of the prepared model. `original_type` is set when the type had to change."""
 

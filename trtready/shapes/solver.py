@@ -32,6 +32,8 @@ class Solver:
         self.depth = 0
         self.node: Node | None = None
         self.demands: dict[Demand, tuple[str, str]] = {}
+        self.inner_demands: dict[Node, dict[Demand, None]] = {}
+        """Those of the nodes in subgraphs. They are not learned, but profiles heed them."""
         self.ties: dict[tuple[Dim, Dim], None] = {}
         self.may_be_empty: set[Symbol] = set()
         self.namesakes = Namesakes()
@@ -121,8 +123,12 @@ class Solver:
             self.note(gap, equal=False)
 
     def note(self, expression: Dim, equal: bool) -> None:
-        if isinstance(expression, Expr) and not self.depth and self.node is not None:
+        if not isinstance(expression, Expr) or self.node is None:
+            return
+        if not self.depth:
             self.demands.setdefault(Demand(expression, equal), self.node.origin)
+        elif self._learns:
+            self.inner_demands.setdefault(self.node, {})[Demand(expression, equal)] = None
 
     def broadcast(self, a: Dim, b: Dim) -> Dim:
         if a == b or b == 1:

@@ -85,6 +85,12 @@ def python_slice(size: int, start: int, end: int, step: int) -> slice:
     return slice(max(start, -size) if step < 0 else start, end, step)
 
 
+def _expect_to_hold(size: Dim, indices: Value, solver: Solver) -> None:
+    """Hold profiles to sizes at which the largest of a range of indices lies inside an axis."""
+    if indices.span and not isinstance(dims.resolve(indices.span[1] - size), int):
+        solver.expect_at_least(size, indices.span[1] + 1)
+
+
 @infers("Gather")
 def gather(node: Node, solver: Solver) -> Out:
     x, indices = node[0], node[1]
@@ -92,8 +98,8 @@ def gather(node: Node, solver: Solver) -> Out:
     numbers = known_ints(indices) if indices.items is not None else None
     if numbers:
         solver.at_least(x.dims[axis], max(max(numbers) + 1, -min(numbers)))
-    elif indices.span and not isinstance(indices.span[1] - x.dims[axis], int):
-        solver.expect_at_least(x.dims[axis], indices.span[1] + 1)
+    else:
+        _expect_to_hold(x.dims[axis], indices, solver)
     items = None
     if numbers is not None and x.items is not None:
         if x.rank == 1:
@@ -105,12 +111,25 @@ def gather(node: Node, solver: Solver) -> Out:
 
 @infers("GatherElements")
 def gather_elements(node: Node, solver: Solver) -> Out:
+    if node[0].shape and node[1].span:
+        _expect_to_hold(node[0].dims[axis_of(node.attrs.get("axis", 0), node[0].rank)], node[1], solver)
     return Out(node[1].shape)
+
+
+def _columns(indices: Value) -> list[Value]:
+    """Return the indices into each axis, where the graph stacks them from one tensor per axis."""
+    while cast := indices.made_by("Cast"):
+        indices = cast[0]
+    stack = indices.made_by("Concat")
+    columns = list(stack) if stack and stack.attrs.get("axis") in (-1, len(indices.shape or ()) - 1) else [indices]
+    return columns if all(column.shape and column.dims[-1] == 1 for column in columns) else []
 
 
 @infers("GatherND")
 def gather_nd(node: Node, solver: Solver) -> Out:
     x, (*lead, depth) = node[0], node[1].dims
+    for size, column in zip(x.dims[node.attrs.get("batch_dims", 0) :], _columns(node[1]), strict=False):
+        _expect_to_hold(size, column, solver)
     return Out([*lead, *x.dims[node.attrs.get("batch_dims", 0) + depth :]] if isinstance(depth, int) else None)
 
 
