@@ -279,7 +279,7 @@ class Options:
     dim: Ranges | Sequence[Ranges] = field(
         default=(),
         metadata=_spec(
-            "Range of a dimension by name: batch=1:8:32. One number fixes it.",
+            "Range of a dimension by name: batch=1:8:32. One number fixes it, and total=past+new ties it.",
             "graph",
             text,
             "NAME=SIZES",

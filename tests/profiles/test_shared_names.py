@@ -74,7 +74,7 @@ def test_the_caches_of_all_layers_keep_their_names():
 @pytest.mark.parametrize(
     ("options", "most"),
     [
-        ({}, (512, 512)),
+        ({}, (4096, 4096)),
         ({"dim": "seq=2:4:9"}, (9, 9)),
         ({"dim": "a_1=2:4:9,b_1=2:4:30"}, (9, 30)),
         ({"shapes": "a:2x7x4"}, (7, 7)),

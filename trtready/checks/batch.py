@@ -57,7 +57,8 @@ def _feeds(setup: CheckSetup, batch: Symbol, exported: int, evidence: Evidence) 
     plan = setup.prepared.plan
     evidence.trouble = "the model's other operators allow only one batch size"
     for size in [exported] if exported else range(1, _LARGEST_EXPORT + 1):
-        point = plan.sizing.nearest(plan.points[0][0] | {batch: size * _PARTS}, [batch], {})
+        low, _, high = plan.points[0]
+        point = plan.sizing.nearest(plan.least_telling(low, high) | {batch: size * _PARTS}, [batch], {})
         if point is not None and not evidence.count:
             yield Trial(setup.sampler.feed("rows", point))
 

@@ -22,7 +22,9 @@ _EVALUATOR_WORK = 2 * 10**8
 
 
 def _is_small(setup: CheckSetup) -> bool:
-    return min(setup.sampler.cost.work(points[0]) for points in setup.prepared.plan.points) <= _EVALUATOR_WORK
+    plan = setup.prepared.plan
+    least = (plan.least_telling(low, high) for low, _, high in plan.points)
+    return min(map(setup.sampler.cost.work, least)) <= _EVALUATOR_WORK
 
 
 def references(

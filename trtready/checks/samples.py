@@ -68,13 +68,16 @@ class Sampler:
         chosen = []
         for low, best, high in self.plan.points:
             limits = {symbol: (low[symbol], high[symbol]) for symbol in low}
-            small = sizes.unequal(self.plan, low, high) or low
+            least = self.plan.least_telling(low, high)
+            small = sizes.unequal(self.plan, least, high) or least
             chosen += [("small", small), ("min", low)]
+            if self.cost.work(small) > _SMALL_WORK:
+                chosen.append(("least usual", least))
             chosen += [
                 (end, point) for end, point in (("opt", best), ("max", high)) if self.cost.work(point) <= CPU_WORK
             ]
             for share in (0.75, 0.5, 0.25) if chosen[-1][0] != "max" else ():
-                wish = {s: round(max(low[s], 1) ** (1 - share) * high[s] ** share) for s in low}
+                wish = {s: round(max(least[s], 1) ** (1 - share) * high[s] ** share) for s in low}
                 between = self.plan.sizing.nearest(wish, (), limits)
                 if between and self.cost.work(small) < self.cost.work(between) <= CPU_WORK:
                     chosen.append(("medium", between))
@@ -85,10 +88,12 @@ class Sampler:
         """Return the affordable points in the order in which the battery tries them.
 
         First comes the largest that costs next to nothing, since some kernels go wrong only on many elements.
+        Last comes a min that shows little, such as one pixel.
         """
         points = self.affordable()
-        by_work = sorted(points, key=lambda pair: self.cost.work(pair[1]))
-        free = [pair for pair in by_work if self.cost.work(pair[1]) <= _FREE_WORK]
+        tiny = [low for low, _, high in self.plan.points if self.plan.least_telling(low, high) != low]
+        by_work = sorted(points, key=lambda pair: (pair[1] in tiny, self.cost.work(pair[1])))
+        free = [pair for pair in by_work if self.cost.work(pair[1]) <= _FREE_WORK and pair[1] not in tiny]
         small = [pair for pair in points[:1] if self.cost.work(pair[1]) <= _SMALL_WORK]
         first = free[-1:] if small and small[0] in free else []
         return self._distinct([*first, *small, *by_work])
@@ -97,7 +102,8 @@ class Sampler:
         """Return odd sizes and sizes in ratio to the graph's own, where they are cheap and not yet among the others."""
         chosen = []
         for low, _, high in self.plan.points:
-            chosen += [("odd", point) for point in [sizes.unequal(self.plan, low, high, odd=True)] if point]
+            least = self.plan.least_telling(low, high)
+            chosen += [("odd", point) for point in [sizes.unequal(self.plan, least, high, odd=True)] if point]
             chosen += [("in ratio", point) for point in sizes.in_ratio(self.model, self.plan, low, high)]
         known = [point for _, point in self.affordable()]
         return [pair for pair in self._distinct(chosen) if pair[1] not in known and self.cost.work(pair[1]) <= CPU_WORK]

@@ -42,7 +42,7 @@ def in_ratio(model: Model, plan: ProfilePlan, low: Point, high: Point) -> Iterat
         for ratio in _RATIOS:
             wish = {symbol: round(size * ratio) for symbol in targets[size]}
             wish = {symbol: wanted for symbol, wanted in wish.items() if low[symbol] < wanted < high[symbol]}
-            if wish and (point := _within(plan, low | wish, low, high)):
+            if wish and (point := _within(plan, plan.least_telling(low, high) | wish, low, high)):
                 yield point
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from trtready.graph import Model, dims
 from trtready.graph.dims import Symbol
 from trtready.graph.load import claim_of
-from trtready.pipeline.folding import Folded
+from trtready.pipeline.folding import Folded, is_faulty
 from trtready.profiles.request import LARGEST
 from trtready.profiles.sizing import Sizing
 from trtready.repairs.batch import baked_batch
@@ -22,23 +22,19 @@ def fold_with_the_right_batch(fold: Callable[[bool, bool], Folded], dynamic_batc
     folded = fold(dynamic_batch, dynamic_batch)
     if dynamic_batch:
         return folded
-    if folded.request.fixed and _is_faulty(folded):
+    if folded.request.fixed and is_faulty(folded):
         symbolic = fold(False, True)
         if has_freed_a_batch(symbolic):
             folded = symbolic
     if _loses_batch(folded):
         freed = fold(True, folded.driver.settings.symbolic_batch)
-        if not _loses_batch(freed) and not _is_faulty(freed):
+        if not _loses_batch(freed) and not is_faulty(freed):
             folded = freed
     return folded
 
 
 def has_freed_a_batch(folded: Folded) -> bool:
     return any(use.rule == baked_batch.__name__ for use in folded.driver.uses)
-
-
-def _is_faulty(folded: Folded) -> bool:
-    return any(node.fault for node in folded.model.graph.walk())
 
 
 def _loses_batch(folded: Folded) -> bool:

@@ -11,6 +11,7 @@ from trtready.options import Options
 from trtready.profiles.declared import Declared, declare_inputs, given_ranges
 from trtready.profiles.decoder import pasts_of
 from trtready.profiles.request import Request, Shapes, read_request
+from trtready.profiles.sizing import Sizing
 from trtready.profiles.state import states_of
 from trtready.rewrite.driver import Driver
 from trtready.rewrite.rule import Phase
@@ -32,14 +33,23 @@ class Folded:
 
 
 def fold_graph(
-    source: Source, options: Options, examples: Sequence[Shapes], settings: Settings, is_survey: bool = False
+    source: Source,
+    options: Options,
+    examples: Sequence[Shapes],
+    settings: Settings,
+    is_survey: bool = False,
+    fixes: bool = True,
 ) -> Folded:
-    """`examples` are the shapes of the user's inputs. A survey raises `AllJoined` once every shared name is proven."""
+    """`examples` are the shapes of the user's inputs. A survey raises `AllJoined` once every shared name is proven.
+
+    Without `fixes`, a dimension that --dim gives one size stays dynamic.
+    """
     started = time.perf_counter()
     model = load(source, options.outputs)
     loaded, opset = time.perf_counter(), model.opsets[""]
     solver = Solver(model.space)
     request = read_request(options, list(model.declared))
+    request.fixed = request.fixed if fixes else {}
     states = states_of(model)
     declared = declare_inputs(
         model, solver, request, examples, options.dynamic_batch, settings.symbolic_batch, settings.owners
@@ -62,3 +72,22 @@ def fold_graph(
     driver.run([Phase.MEND])
     seconds = {"load": loaded - started, "fold": time.perf_counter() - loaded}
     return Folded(model, driver, request, declared, types, opset, seconds)
+
+
+def is_faulty(folded: Folded) -> bool:
+    return any(node.fault for node in folded.model.graph.walk())
+
+
+def unfixed_if_to_blame(
+    source: Source, options: Options, examples: Sequence[Shapes], settings: Settings
+) -> Folded | None:
+    """Return the model with no size fixed, if it is sound then and cannot run at the sizes that --dim fixes.
+
+    Its profile is refused with the sizes that would do, where the fixed model only has an invalid node to show.
+    """
+    folded = fold_graph(source, options, examples, settings, fixes=False)
+    ranges = folded.driver.settings.ranges
+    fixed = {symbol: least for symbol, (least, most) in ranges.items() if least == most}
+    broken = Sizing(folded.model, folded.driver.solver).broken(fixed)
+    is_to_blame = any(all(symbol in fixed for symbol in condition.symbols) for condition in broken)
+    return folded if is_to_blame and not is_faulty(folded) else None

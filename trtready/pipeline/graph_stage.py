@@ -16,11 +16,11 @@ from trtready.graph.load import load
 from trtready.inputs import Feed
 from trtready.options import Options
 from trtready.pipeline.batch import fold_with_the_right_batch
-from trtready.pipeline.folding import Folded, fold_graph
+from trtready.pipeline.folding import Folded, fold_graph, is_faulty, unfixed_if_to_blame
 from trtready.pipeline.names import survey_names, with_one_batch
 from trtready.profiles.hints import hints_of
 from trtready.profiles.plan import ProfilePlan
-from trtready.profiles.proposal import plan_profiles
+from trtready.profiles.proposal import plan_of_stored, plan_profiles
 from trtready.profiles.readings import readings_of
 from trtready.profiles.request import ENDS, Shapes
 from trtready.profiles.sizing import Sizing
@@ -64,6 +64,10 @@ def prepare_graph(
     with collector_paused():
         owners = survey_names(source, options, examples, Settings(target, rules=rules))
         folded = fold_with_the_right_batch(fold, options.dynamic_batch)
+        if folded.request.fixed and is_faulty(folded):
+            folded = (
+                unfixed_if_to_blame(source, options, examples, Settings(target, rules=rules, owners=owners)) or folded
+            )
         model, driver, started = folded.model, folded.driver, time.perf_counter()
         # A wrong name in --rtol or --atol is refused before the long work.
         given_tolerances(options, model.output_names)
@@ -91,12 +95,13 @@ def analyse(source: Source, target: str, profiles: Sequence[Profile], examples: 
     """Return a model that was prepared earlier, with its shapes and these profiles. Nothing is repaired."""
     with collector_paused():
         folded = fold_graph(source, Options(), examples, Settings(Target(target), constants_only=True))
-    plan = ProfilePlan(Sizing(folded.model, folded.driver.solver))
+    readings = readings_of(folded.model)
+    plan = plan_of_stored(folded.model, Sizing(folded.model, folded.driver.solver), folded.declared, readings)
     for profile in profiles:
         ends = [{name: getattr(ranges, end) for name, ranges in profile.items() if not ranges.values} for end in ENDS]
         plan.points.append(list(map(plan.sizing.point_of, ends)))
         folded.declared.values |= {name: [r.min, r.opt, r.max] for name, r in profile.items() if r.values}
-    return replace(_as_prepared(source, folded, plan), readings=readings_of(folded.model))
+    return replace(_as_prepared(source, folded, plan), readings=readings)
 
 
 def originals_of(source: Source, options: Options, prepared: Prepared, examples: Sequence[Shapes]) -> Originals:

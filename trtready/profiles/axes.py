@@ -4,10 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from trtready.graph import Model, Shape, dims, dtypes
-from trtready.graph.dims import Symbol
+from trtready.graph import Model, dims, dtypes
+from trtready.graph.dims import Dim, Symbol
+from trtready.graph.load import claim_of
 from trtready.profiles.declared import Declared
 from trtready.profiles.readings import Reading
+
+_Layout = tuple[Dim | None, ...]
 
 
 class Role(NamedTuple):
@@ -18,17 +21,19 @@ class Role(NamedTuple):
     usual: int
     """The max that is kept even at the cost of a smaller batch."""
     widest: int
+    is_width: bool = False
 
 
 BATCH = Role("batch", 1, 1, 8, 8)
 CHANNELS = Role("channels", 1, 3, 4, 4)
-HEIGHT = Role("picture height", 64, 224, 1344, 1920)
-WIDTH = HEIGHT._replace(name="picture width")
+HEIGHT = Role("side of a picture", 64, 224, 1344, 1920)
+WIDTH = HEIGHT._replace(is_width=True)
 STRIP = Role("length of a strip", 64, 224, 2048, 4096)
 LATENT = Role("side of a latent", 16, 64, 128, 1024)
 VOLUME = Role("side of a volume", 16, 64, 128, 256)
 FRAMES = Role("video frames", 1, 16, 32, 64)
 AUDIO = Role("audio samples", 4000, 16000, 160000, 480000)
+CHUNK = Role("audio samples of a stream", 256, 512, 16000, 48000)
 TOKENS = Role("tokens", 1, 128, 512, 2048)
 PAST = Role("cached tokens", 0, 128, 2048, 4096)
 CLICKS = Role("points or boxes", 1, 4, 64, 256)
@@ -49,26 +54,35 @@ def roles_of_axes(model: Model, declared: Declared, readings: Mapping[str, Readi
     sampled = _sampled(model)
     roles: dict[Symbol, Role] = {}
     for value in model.graph.inputs:
-        shape = tuple(map(dims.resolve, model.input_dims.get(value.name, ())))
+        shape = _dynamic_as_declared(model, value.name)
         for axis, dim in enumerate(model.input_dims.get(value.name, ())):
             if (symbol := dims.as_symbol(dim)) is None:
                 continue
             word = stated.get(dim, symbol.name).removeprefix(f"{value.name}_").lower()
             window = 1 if symbol in sampled else readings[value.name].window_rank if value.name in readings else 0
             role = _Axis(value.name.lower(), value.dtype, shape, axis, word, window).role()
+            role = CHUNK if role is AUDIO and declared.states else role
             for same in filter(None, (symbol, dims.as_symbol(shape[axis]))):
                 if roles.get(same, LENGTH) is LENGTH:
                     roles[same] = role
     return roles
 
 
+def _dynamic_as_declared(model: Model, name: str) -> _Layout:
+    """Return an input's shape as far as the operators fix it, with None for the sizes that --dim has fixed."""
+    shape = model.input_dims.get(name, ())
+    stated = (claim_of(model.declared[name].type).shape or shape) if shape else ()
+    pairs = zip(shape, stated, strict=True)
+    return tuple(None if isinstance(dim, int) and dim != said else dims.resolve(dim) for dim, said in pairs)
+
+
 def _sampled(model: Model) -> set[Symbol]:
     """Return the dimensions along which one channel is convolved or cut into frames, whatever was done to it before."""
     found: set[Symbol] = set()
     for node in model.graph.walk():
-        if node.op in ("Conv", "STFT") and not node.fault and len(shape := node[0].shape or ()) > 1:
-            if node.op == "STFT" or shape[1:-1] in ((1,), (1, 1)):
-                found.update(dims.symbols_of(shape[1 if node.op == "STFT" else -1]))
+        shape = node[0].shape if node.op in ("Conv", "STFT") and not node.fault else None
+        if shape and len(shape) > 1 and (node.op == "STFT" or shape[1:-1] in ((1,), (1, 1))):
+            found.update(dims.symbols_of(shape[1 if node.op == "STFT" else -1]))
     return found
 
 
@@ -77,7 +91,7 @@ class _Axis(NamedTuple):
 
     input: str
     dtype: int
-    shape: Shape
+    shape: _Layout
     axis: int
     word: str
     """The dimension's name."""

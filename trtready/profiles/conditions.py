@@ -3,14 +3,22 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from trtready.graph import Graph, Node, dims
-from trtready.graph.dims import Dim, Expr, Symbol, evaluate
+from trtready.graph import Graph, Node, Value, dims
+from trtready.graph.dims import Dim, Symbol, evaluate
 from trtready.shapes.solver import Demand, Solver
 
 Point = dict[Symbol, int]
 """A size for each dimension of the inputs."""
 Guards = tuple[tuple[Dim, bool], ...]
 """The tests of sizes that lead into a branch, each with the outcome that does."""
+_COMPARISONS = {
+    "Equal": (0, False),
+    "Greater": (1, True),
+    "LessOrEqual": (1, False),
+    "Less": (-1, True),
+    "GreaterOrEqual": (-1, False),
+}
+"""The sign of a difference that each looks for, or 0 for either, and the result where it is found."""
 
 
 class Condition(NamedTuple):
@@ -59,6 +67,21 @@ def condition_on(expression: Dim, equal: bool, origin: tuple[str, str] = ("", ""
     return Condition(expression, equal, origin, tuple(dict.fromkeys(s for p in parts for s in leaves(p))), guards)
 
 
+def _test_of(condition: Value) -> tuple[Dim, bool] | None:
+    """For a comparison of sizes, return an expression, and whether the comparison holds where that is not 0."""
+    if condition.items:
+        return condition.items[0], True
+    node = condition.node
+    if node is not None and node.op in ("Not", "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
+        inner = _test_of(node[0])
+        return inner and (inner[0], inner[1] != (node.op == "Not"))
+    if node is None or node.op not in _COMPARISONS or not (node[0].items and node[1].items):
+        return None
+    sign, outcome = _COMPARISONS[node.op]
+    gap = node[0].items[0] - node[1].items[0]
+    return dims.maximum(gap * sign, 0) if sign else gap, outcome
+
+
 class Demands:
     """The conditions on one model's input dimensions."""
 
@@ -93,10 +116,9 @@ class Demands:
         """Return what a node's subgraphs need in every run, and note what they need in some."""
         if node.fault:
             return []
-        test = node[0].items[0] if node.op == "If" and node[0].items else None
-        if isinstance(test, Expr) and self._is_settled(test):
-            then = self._of_graph(node.attrs["then_branch"], (*guards, (test, True)))
-            return then + self._of_graph(node.attrs["else_branch"], (*guards, (test, False)))
+        if node.op == "If" and (test := _test_of(node[0])) and self._is_settled(test[0]):
+            then = self._of_graph(node.attrs["then_branch"], (*guards, test))
+            return then + self._of_graph(node.attrs["else_branch"], (*guards, (test[0], not test[1])))
         sides = tuple(self._of_graph(graph, guards) for graph in node.subgraphs)
         for demand in (demand for side in sides for demand in side if isinstance(demand, Condition)):
             self._optional.setdefault((demand.expression, demand.equal, demand.guards), demand)

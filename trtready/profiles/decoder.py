@@ -19,6 +19,11 @@ class Decoder(NamedTuple):
     new: Dim | None
     """The number of new tokens, if that is known."""
 
+    def counts(self, sizing: Sizing, symbol: Symbol) -> bool:
+        """Whether a dimension counts past tokens, new ones, or both."""
+        sources = dims.symbols_of(sizing.follows.get(symbol, dims.lifted(symbol)))
+        return any(source in self.pasts or source is dims.as_symbol(self.new) for source in sources)
+
 
 def pasts_of(model: Model, states: Sequence[State]) -> list[Symbol]:
     """Return the dynamic dimensions along which the caches grow."""

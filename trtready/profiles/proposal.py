@@ -47,7 +47,7 @@ def plan_profiles(
         given = [_given(sizing, request, declared, ranges, end) for end in range(3)]
         kinds = [wishes]
         if decoder:
-            is_open = all(wishes[symbol].role is axes.BATCH for point in given for symbol in point)
+            is_open = not any(decoder.counts(sizing, symbol) for point in given for symbol in point)
             kinds = for_decoder(wishes, decoder, hints.get("context"), is_open and len(request.profiles) == 1)
         planner.add(given, with_examples(kinds[0], seen))
         if decoder and len(kinds) > 1 and not planner.plan.blockers:
@@ -55,6 +55,14 @@ def plan_profiles(
             steps = [point for point in seen if new and point.get(new) == 1]
             planner.add(given, with_examples(kinds[1], steps), is_extra=True)
     return planner.finish()
+
+
+def plan_of_stored(model: Model, sizing: Sizing, declared: Declared, readings: Mapping[str, Reading]) -> ProfilePlan:
+    """Return a plan with no profiles yet, for a model whose engine has them already."""
+    if decoder := decoder_of(model, declared.states):
+        tie_decoder(sizing, decoder)
+    roles = axes.roles_of_axes(model, declared, readings)
+    return ProfilePlan(sizing, small={symbol: role.small for symbol, role in roles.items()})
 
 
 class _Planner:
@@ -122,10 +130,11 @@ class _Planner:
         wish, (low, _, high) = wishes[symbol], (point[symbol] for point in points)
         step = self._multiples.get(symbol, 1)
         evidence = list(wish.sources)
-        if not is_cut and not has_max and high + step <= wish.high:
+        is_limited = not is_cut and not has_max and high + step <= wish.high
+        if is_limited:
             evidence.append("the operators, which limit the max")
-        basis = self.plan.bases.setdefault(symbol.name, Basis(wish.role.name, guess=True))
-        basis.guess &= not evidence
+        basis = self.plan.bases.setdefault(symbol.name, Basis(wish.role.name))
+        basis.guess |= not (is_limited or has_max or wish.is_stated or wish.high == wish.low)
         if low > max(wish.low, step) and self._in_all_branches.broken(points[0] | {symbol: low - step}):
             evidence.append("the operators, which set the min")
         if is_cut:

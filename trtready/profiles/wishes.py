@@ -35,10 +35,14 @@ class Wish:
     """A size that is known to be real, and that the memory budget therefore leaves in."""
     sources: tuple[str, ...] = ()
     """The evidence that it rests on, beyond the role."""
+    is_stated: bool = False
+    """Whether a source states the max."""
 
     def at_most(self, most: int, *sources: str) -> "Wish":
         opt, usual, high = (min(size, most) for size in (self.opt, self.usual, self.high))
-        return replace(self, opt=opt, usual=usual, high=high, sources=(*self.sources, *sources))
+        return replace(
+            self, opt=opt, usual=usual, high=high, sources=(*self.sources, *sources), is_stated=bool(sources)
+        )
 
     def holding(self, size: int, source: str) -> "Wish":
         low, usual, high = min(self.low, size), max(self.usual, size), max(self.high, size)
@@ -57,7 +61,7 @@ def wishes_for(roles: Mapping[Symbol, Role], encoded: Sequence[Symbol], hints: H
     wishes = {}
     for symbol, role in roles.items():
         wish = Wish(role, 1, role.opt, role.usual, role.widest)
-        if role in _OPT_TOPICS and (hint := hints.get(_OPT_TOPICS[role])):
+        if role in _OPT_TOPICS and (hint := hints.get(_OPT_TOPICS[role])) and hint.size > 1:
             wish = wish.tuned_for(*hint)
         if role in (axes.HEIGHT, axes.WIDTH) and (hint := hints.get("longest")):
             wish = wish.holding(*hint)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from trtready.render import pictures
 from trtready.render.markup import Content, Markup, table, tag
+from trtready.render.ranges import range_notes
 from trtready.render.terminal import KINDS, SCRIPT_TITLE, STAGE_TITLES, grouped, model_line, operators
 from trtready.render.text import counted, plain, size
 from trtready.report import Report
@@ -124,6 +125,7 @@ def _boundary(report: Report) -> Iterator[Markup]:
             f"The ranges of {plain(', '.join(report.proposed_dims))} are proposals: --dim changes them.",
             class_="soft",
         )
+    yield from (tag("p", plain(line), class_="soft") for line in range_notes(report))
 
 
 def _repairs(report: Report) -> Iterator[Markup]:

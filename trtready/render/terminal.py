@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from trtready.render.ranges import range_notes
 from trtready.render.text import counted, plain, size
 from trtready.report import Report
 from trtready.report.findings import Blocker, Repair
@@ -141,6 +142,7 @@ def _profile(report: Report) -> Iterator[str]:
     if report.proposed_dims:
         names = _names(report.proposed_dims, len(report.proposed_dims))
         yield f"(min:opt:max, proposed for {names}. Pass the line with your own sizes to change it.)"
+    yield from (f"  {line}" for line in range_notes(report))
 
 
 def _checks(report: Report) -> Iterator[str]:

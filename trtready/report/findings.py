@@ -70,7 +70,7 @@ class Basis:
     role: str = ""
     """What the dimension was taken for. It is empty where the user gave the whole range."""
     guess: bool = False
-    """Whether the opt and the max rest on that role and the memory budget alone."""
+    """Whether the max is a guess: neither an operator nor a config file sets it."""
     evidence: list[str] = field(default_factory=list)
     multiple_of: int = 1
 
