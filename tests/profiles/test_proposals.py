@@ -175,7 +175,7 @@ def test_a_changed_config_file_misses_the_cache(tmp_path, monkeypatch):
     for size, cached in ((96, False), (96, True), (128, False)):
         (tmp_path / "config.json").write_text(json.dumps({"image_size": size}))
         report = trtready.prepare(
-            tmp_path / "model.onnx", output=tmp_path / "out", build=False, verify=False, cache=True
+            tmp_path / "model.onnx", output=tmp_path / "out", build=False, verify=False, benchmark=False, cache=True
         )
         assert (report.dims[0]["height"][1], report.cached) == (size, cached)
 
