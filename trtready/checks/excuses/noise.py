@@ -144,6 +144,7 @@ def with_rounding_errors(
                     node.set_input(index, _rounded(edit.before(node), node[index], bits, random))
             if node.op in _INEXACT and _is_rounded(value := node.output):
                 rounding = _rounded_spectrum if node.op in ("DFT", "STFT") else _rounded
+                rounding = _rounded_sigmoid if node.op == "Sigmoid" and value.dtype == dtypes.FLOAT else rounding
                 edit.replace(value, rounding(edit.after(value), value, result_bits, random))
     return twin
 
@@ -157,6 +158,14 @@ def _rounded_spectrum(place: Place, value: Value, bits: int, random: np.random.G
     lifted = place.add_like(value, "Add", value, norm)
     error = place.add("Sub", _rounded(place, lifted, bits, random), lifted)
     return place.add_like(value, "Add", value, error)
+
+
+def _rounded_sigmoid(place: Place, value: Value, bits: int, random: np.random.Generator) -> Value:
+    """Round, and move by float32's step below 1: ONNX Runtime adds a half last, so small results are that coarse."""
+    step = np.float32(random.choice((-1, 1)) * 2.0**-24)
+    is_moved = place.add("Greater", value, np.float32(2.0**-24))
+    moved = place.add_like(value, "Add", rounded := _rounded(place, value, bits, random), step)
+    return place.add_like(value, "Where", is_moved, moved, rounded)
 
 
 def _rounded_operands(node: Node, bits: int, special: dict[str, int]) -> dict[int, int]:
