@@ -106,11 +106,3 @@ def test_ranges():
         "b c": (4, 4, 4),
         "höhe:0": (2, 9, 9),
     }
-
-
-def test_a_capped_dimension_keeps_the_rest_consistent():
-    plan = prepared(model(CACHE), dim=["batch=1:4:8", "new=1:4:16", "past=2:32:64"]).work.plan
-    past = next(symbol for symbol in plan.sizing.symbols if symbol.name == "past")
-    (ranges,) = plan.capped(past, 10).ranges()
-    assert (ranges["past"], ranges["total"], ranges["batch"]) == ([2, 10, 10], [3, 14, 26], [1, 4, 8])
-    assert plan.capped(past, 1) is None

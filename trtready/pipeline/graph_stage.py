@@ -1,7 +1,7 @@
 """The work on the graph alone: load, infer, fold, repair, and plan the profiles."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from trtready.checks.dummies import vouching
@@ -77,6 +77,7 @@ def prepare_graph(
         driver.settings.narrowing_allowed = bool(vouching(feeds, readings)) or not options.verify
         driver.run(_REPAIR_PHASES)
         _finish(model)
+        _name_carriers(model, driver.op.carriers)
         repairs, blockers = repairs_of(model, driver.uses, all_rules()), blockers_of(model, target)
         sizing, hints = Sizing(model, driver.solver), hints_of(source)
         plan = plan_profiles(model, sizing, folded.request, folded.declared, examples, readings, hints)
@@ -141,6 +142,15 @@ def _finish(model: Model) -> None:
     if model.functions:
         used = {node.op for node in model.graph.walk()}
         model.functions = model.functions if used & set(model.functions) else {}
+
+
+def _name_carriers(model: Model, carriers: Mapping[str, Value]) -> None:
+    """Give a quantised tensor's name to the float one that took its place, so that the checks can compare the two."""
+    if carriers:
+        taken = {*model.output_names, *(value.name for node in model.graph.walk() for value in node.outputs)}
+        for name, value in carriers.items():
+            if not value.name and name not in taken:
+                value.name = name
 
 
 def _is_stale(value: Value, model: Model) -> bool:

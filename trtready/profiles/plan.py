@@ -1,9 +1,8 @@
 """Optimisation profiles, as sizes of the input dimensions."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from trtready.graph import dims
-from trtready.graph.dims import Symbol
 from trtready.profiles.sizing import Point, Sizing
 from trtready.report.findings import Basis, Blocker, Profile, ShapeRange
 
@@ -39,24 +38,6 @@ class ProfilePlan:
         """Return a profile's min, with sizes such as a picture of one pixel raised until a check shows something."""
         wish = {symbol: min(max(size, self.small.get(symbol, 0)), high[symbol]) for symbol, size in low.items()}
         return low if wish == low else self.sizing.nearest(wish, (), {s: (low[s], high[s]) for s in low}) or low
-
-    def capped(self, symbol: Symbol, most: int, why: str = "") -> "ProfilePlan | None":
-        """Return the plan with one dimension at `most` or below, or None if the model runs at no such sizes.
-
-        The related dimensions follow, and a profile that starts above `most` is dropped. `why` goes into the report.
-        """
-        symbol = dims.as_symbol(self.sizing.follows.get(symbol)) or symbol
-        kept = []
-        for low, best, high in (points for points in self.points if points[0][symbol] <= most):
-            limits = {s: (low[s], high[s]) for s in low} | {symbol: (low[symbol], min(most, high[symbol]))}
-            top = self.sizing.nearest(high | {symbol: limits[symbol][1]}, (), limits)
-            if top is None:
-                return None
-            wish = {s: min(best[s], top[s]) for s in best}
-            kept.append([low, self.sizing.nearest(wish, (), {s: (low[s], top[s]) for s in low}) or top, top])
-        basis = self.bases.get(symbol.name, Basis())
-        bases = {symbol.name: replace(basis, guess=False, evidence=[*basis.evidence, why])} if why else {}
-        return replace(self, points=kept, bases=self.bases | bases) if kept else None
 
 
 def _is_free(dim: dims.Dim) -> bool:

@@ -55,6 +55,8 @@ class Ops:
         """Whether a PRelu was met that cannot run, which shows how the exporter meant the others."""
         self.ranges: dict[Value, tuple[int, int]] = {}
         """Values that rules know to hold only whole numbers between two bounds."""
+        self.carriers: dict[str, Value] = {}
+        """By the name of a narrow integer tensor, the float tensor that rules read the same numbers from."""
 
     def __getattr__(self, op: str) -> Operator:
         if not op[0].isupper():

@@ -66,6 +66,8 @@ def widen(op: Ops, x: Value, to: int = 0) -> Value:
     if cast is None:
         return op.Cast(x, to=to)
     source = cast[0] if _fits(op, cast[0], x.dtype) else _wrap(op, cast[0], x.dtype)
+    if x.name and source is cast[0] and source.dtype == dtypes.FLOAT:
+        op.carriers[x.name] = source
     if to not in (dtypes.INT32, dtypes.INT64, dtypes.FLOAT, dtypes.DOUBLE):
         return op.cast(source if source.dtype not in dtypes.FLOATS else op.cast(source, dtypes.INT32), to)
     return op.cast(source, to)
