@@ -18,7 +18,7 @@ from trtready.profiles.refusal import refusal
 from trtready.profiles.request import ENDS, Range, Request, Shapes
 from trtready.profiles.search import complete
 from trtready.profiles.sizing import Sizing
-from trtready.profiles.wishes import Wishes, for_decoder, wishes_for, with_examples
+from trtready.profiles.wishes import Wishes, above_the_tiniest, for_decoder, wishes_for, with_examples
 from trtready.report.findings import Basis
 
 
@@ -41,6 +41,7 @@ def plan_profiles(
         ties.tie_namesakes(sizing, declared)
     encoded = [s for name, shape in sizing.inputs.items() if ENCODER.search(name) for s in map(dims.as_symbol, shape)]
     wishes = wishes_for(axes.roles_of_axes(model, declared, readings), list(filter(None, encoded)), hints)
+    wishes = above_the_tiniest(wishes) if _resizes_opaquely(model) else wishes
     seen = [sizing.point_of(shapes) for shapes in examples]
     planner = _Planner(model, sizing, declared, wishes, hints, seen)
     for ranges in request.profiles:
@@ -55,6 +56,12 @@ def plan_profiles(
             steps = [point for point in seen if new and point.get(new) == 1]
             planner.add(given, with_examples(kinds[1], steps), is_extra=True)
     return planner.finish()
+
+
+def _resizes_opaquely(model: Model) -> bool:
+    """Whether the graph resizes to a size that follows from the inputs' sizes in a way that is not known."""
+    sizes = (dim for node in model.graph.walk() if node.op == "Resize" for dim in node.output.shape or ())
+    return any(symbol.origin == "shape" for dim in sizes for symbol in dims.symbols_of(dims.resolve(dim)))
 
 
 def plan_of_stored(model: Model, sizing: Sizing, declared: Declared, readings: Mapping[str, Reading]) -> ProfilePlan:

@@ -18,6 +18,7 @@ _OPT_TOPICS: dict[Role, Topic] = {
     axes.LATENT: "latent",
 }
 _LIMIT_TOPICS: dict[Role, Topic] = {axes.BATCH: "most_rows", axes.TOKENS: "context"}
+_SAFE_SIDE = 32
 _SECONDS = 1, 10, 30
 """The opt, the usual max and the widest max of audio whose rate is known."""
 
@@ -74,6 +75,13 @@ def wishes_for(roles: Mapping[Symbol, Role], encoded: Sequence[Symbol], hints: H
             wish = wish.at_most(*hint)
         wishes[symbol] = wish
     return wishes
+
+
+def above_the_tiniest(wishes: Wishes) -> Wishes:
+    """Return the wishes without pictures of a few pixels, for a model whose smallest size cannot be worked out."""
+    return {
+        s: replace(wish, low=max(wish.low, min(wish.role.small, wish.opt, _SAFE_SIDE))) for s, wish in wishes.items()
+    }
 
 
 def for_decoder(wishes: Wishes, decoder: Decoder, context: Hint | None, may_split: bool) -> list[Wishes]:
