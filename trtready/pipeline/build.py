@@ -2,7 +2,7 @@
 
 import time
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from trtready.backends.child import ChildCancelled
@@ -12,7 +12,7 @@ from trtready.backends.tensorrt.readback.network import Network
 from trtready.errors import TrtreadyError
 from trtready.graph import Value, dtypes
 from trtready.graph.dims import evaluate
-from trtready.outcome import Outcome
+from trtready.outcome import Narrowing, Outcome
 from trtready.output.folder import ENGINE, MODEL
 from trtready.pipeline.blame import at_port, blame
 from trtready.pipeline.context import Context
@@ -99,6 +99,8 @@ class Build:
             for value in model.graph.inputs
             if value.name in model.output_names
         ]
+        if any(fault.stage != "timeout" for fault in built.faults) and (narrower := self._without_tiny_sizes(parse)):
+            return narrower
         if faults := parse.parsed.faults or built.faults:
             return blame(self._context, self._prepared, parse.profiles, faults, seconds)
         if blockers := parse.blockers + misread_boundary(self._prepared, parse.parsed):
@@ -114,6 +116,30 @@ class Build:
         running = [future for future in futures if not future.cancel()]
         while wait(running, 0.05).not_done:
             self._context.workers.builder.cancel()
+
+    def _without_tiny_sizes(self, parse: _Parse) -> Outcome[Engine] | None:
+        """Return a refusal with narrower profiles, if the builder objects only to a proposed min such as one pixel."""
+        plan, context = self._prepared.plan, self._context
+        real = [plan.sizing.point_of(shapes) for shapes in context.examples]
+        raised = []
+        for low, best, high in plan.points:
+            most = {
+                symbol: min([best[symbol], *(point.get(symbol, size) for point in real)])
+                for symbol, size in best.items()
+            }
+            raised.append([plan.least_telling(low, most), best, high])
+        if raised == plan.points:
+            return None
+        pairs = zip(parse.profiles, replace(plan, points=raised).profiles(), strict=True)
+        profiles = [old | new for old, new in pairs]
+        builder = context.workers.builder
+        if builder.parse(context.staging / MODEL).faults or builder.build(profiles).faults:
+            return None
+        least = ", ".join(f"{s.name}={size}" for s, size in raised[0][0].items() if size != plan.points[0][0][s])
+        reason = "TensorRT's builder refuses the smallest sizes that were proposed"
+        blocker = Blocker("", "", f"{reason}.", f"Give ranges with --dim that start at {least}.")
+        narrowing = Narrowing.of(raised, f"{reason}, so the profile starts at {least}.")
+        return Outcome("blocked", reason, blockers=[blocker], narrowing=narrowing)
 
     def _parse_if_done(self) -> _Parse | None:
         if self._parse is None or not self._parse.done() or self._parse.cancelled():
