@@ -189,3 +189,8 @@ def test_an_odd_config_file_is_passed_over(text, tmp_path):
     (tmp_path / "config.json").write_text(text)
     (tmp_path / "genai_config.json").mkdir()
     assert hints.hints_of(Source(picture(), tmp_path / "model.onnx")) == {}
+
+
+def test_the_axis_that_a_recurrent_layer_steps_along_is_no_batch():
+    text = "(float[n,1,2] x) => (float[] y) { y = RNN<hidden_size=2>(x, w, w) }"
+    assert ranges_of(model(text, w=normal(1, 2, 2)))[0]["n"] == [1, 128, 4096]

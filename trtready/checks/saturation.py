@@ -10,16 +10,17 @@ from trtready.graph import Model, Node, Value, dtypes
 from trtready.graph.clone import clone
 from trtready.graph.tensor import Tensor
 
-_OPERANDS = {
-    "MatMulInteger": (1, 3, 2),
-    "QLinearConv": (3, 5, 2),
-    "QLinearMatMul": (3, 5, 2),
-    "com.microsoft::DynamicQuantizeMatMul": (1, 3, 0),
-    "com.microsoft::MatMulIntegerToFloat": (1, 5, 4),
-    "com.microsoft::QAttention": (1, 7, 6),
-    "com.microsoft::QGemm": (3, 5, 2),
+_PRODUCTS = {
+    "MatMulInteger": [(1, 3, 2)],
+    "QLinearConv": [(3, 5, 2)],
+    "QLinearMatMul": [(3, 5, 2)],
+    "com.microsoft::DynamicQuantizeLSTM": [(1, 9, 0), (2, 11, 0)],
+    "com.microsoft::DynamicQuantizeMatMul": [(1, 3, 0)],
+    "com.microsoft::MatMulIntegerToFloat": [(1, 5, 4)],
+    "com.microsoft::QAttention": [(1, 7, 6)],
+    "com.microsoft::QGemm": [(3, 5, 2)],
 }
-"""The positions of the weights, of their zero point, and of an operand that has the activations' type."""
+"""For each product, the positions of the weights, of their zero point, and of an operand that has the activations' type."""
 
 
 def without_saturation(model: Model) -> Model:
@@ -28,15 +29,19 @@ def without_saturation(model: Model) -> Model:
         return model
     twin = clone(model).model
     for node in filter(_may_saturate, list(twin.graph.walk())):
-        for place in _OPERANDS[node.op][:2]:
-            node.set_input(place, _unsigned(twin, node.optional(place)))
+        for weights, zero, _ in _PRODUCTS[node.op]:
+            for place in (weights, zero):
+                node.set_input(place, _unsigned(twin, node.optional(place)))
     return twin
 
 
 def _may_saturate(node: Node) -> bool:
-    if node.op not in _OPERANDS:
-        return False
-    weights, zero, activations = map(node.optional, _OPERANDS[node.op])
+    return node.op in _PRODUCTS and all(_is_mixed(node, places) for places in _PRODUCTS[node.op])
+
+
+def _is_mixed(node: Node, places: tuple[int, int, int]) -> bool:
+    """Whether a product takes unsigned activations and constant, signed weights."""
+    weights, zero, activations = map(node.optional, places)
     signed = any(value is not None and value.dtype == dtypes.INT8 for value in (activations, node.optional(0)))
     constant = weights is not None and weights.tensor is not None and (zero is None or zero.tensor is not None)
     return weights is not None and weights.dtype == dtypes.INT8 and constant and not signed

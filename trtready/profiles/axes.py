@@ -51,7 +51,7 @@ _CLICKS = re.compile(r"point|coord|click|box")
 def roles_of_axes(model: Model, declared: Declared, readings: Mapping[str, Reading]) -> dict[Symbol, Role]:
     """Return each input dimension's role. Of several inputs that have it, the first with a telling role decides."""
     stated = {size: name for (name, _), size in declared.shared.items()}
-    sampled = _sampled(model)
+    sampled, stepped = _sampled(model), _stepped(model)
     roles: dict[Symbol, Role] = {}
     for value in model.graph.inputs:
         shape = _dynamic_as_declared(model, value.name)
@@ -60,7 +60,7 @@ def roles_of_axes(model: Model, declared: Declared, readings: Mapping[str, Readi
                 continue
             word = stated.get(dim, symbol.name).removeprefix(f"{value.name}_").lower()
             window = 1 if symbol in sampled else readings[value.name].window_rank if value.name in readings else 0
-            role = _Axis(value.name.lower(), value.dtype, shape, axis, word, window).role()
+            role = _Axis(value.name.lower(), value.dtype, shape, axis, word, window, symbol in stepped).role()
             role = CHUNK if role is AUDIO and declared.states else role
             for same in filter(None, (symbol, dims.as_symbol(shape[axis]))):
                 if roles.get(same, LENGTH) is LENGTH:
@@ -86,6 +86,15 @@ def _sampled(model: Model) -> set[Symbol]:
     return found
 
 
+def _stepped(model: Model) -> set[Symbol]:
+    """Return the dimensions along which a recurrent layer steps."""
+    found: set[Symbol] = set()
+    for node in model.graph.walk():
+        if node.op in ("LSTM", "GRU", "RNN") and not node.fault and node[0].shape:
+            found.update(dims.symbols_of(node[0].dims[node.attrs.get("layout", 0)]))
+    return found
+
+
 class _Axis(NamedTuple):
     """One dynamic axis of an input."""
 
@@ -97,6 +106,8 @@ class _Axis(NamedTuple):
     """The dimension's name."""
     window: int
     """See `Reading.window_rank`."""
+    is_stepped: bool
+    """Whether a recurrent layer steps along it."""
 
     def role(self) -> Role:
         rank = len(self.shape)
@@ -109,7 +120,7 @@ class _Axis(NamedTuple):
         for pattern, role in _BY_WORD:
             if re.search(pattern, self.word):
                 return role
-        if self.axis == 0 and rank > 1 and not _LENGTH.search(self.word):
+        if self.axis == 0 and rank > 1 and not self.is_stepped and not _LENGTH.search(self.word):
             return BATCH
         if _CLICKS.search(self.input) and self.shape[-1] in (2, 4):
             return CLICKS

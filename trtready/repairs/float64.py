@@ -64,7 +64,8 @@ def _about_the_least(op: Ops, x: Value, mean: Node) -> Value:
     """Return `x` less the mean, with both measured from the least element, so that float32 can hold them."""
     least = op.ReduceMin(*mean.inputs, **(mean.attrs | {"keepdims": 1}))
     rest = op.ReduceMean(op.Sub(mean[0], least), mean.optional(1), **mean.attrs)
-    return op.Sub(op.Sub(x, op.ReduceMin(*mean.inputs, **mean.attrs)), rest)
+    above = op.Sub(x, op.ReduceMin(*mean.inputs, **mean.attrs))
+    return op.Add(above, op.Neg(rest))  # A Sub of this mean would be repaired in the same way, without end.
 
 
 def _on_integers(node: Node, op: Ops, terms: dict[Value, _Scaled]) -> list[Value] | None:

@@ -77,7 +77,7 @@ class Solver:
         """Demand `a == b`, and return the size."""
         if a == b:
             return a
-        self._join_namesakes(a, b)
+        self.join_namesakes(a, b)
         a, b = dims.resolve(a), dims.resolve(b)
         gap = a - b
         if gap != 0 and dims.differ(a, b):
@@ -135,7 +135,7 @@ class Solver:
             return a
         if a == 1:
             return b
-        if self._join_namesakes(a, b):
+        if self.join_namesakes(a, b):
             return self.broadcast(dims.resolve(a), dims.resolve(b))
         if dims.differ(a, 1) and dims.differ(b, 1):
             if dims.differ(a, b):
@@ -156,7 +156,7 @@ class Solver:
         found = dims.symbols_of(dim)
         return bool(found) and all(s.origin != "data" and s not in self.may_be_empty for s in found)
 
-    def _join_namesakes(self, a: Dim, b: Dim) -> bool:
+    def join_namesakes(self, a: Dim, b: Dim) -> bool:
         """Believe a name that two inputs share, now that their sizes meet. Return whether that taught anything.
 
         In a subgraph, which may not run, only a batch is believed. Other namesakes are tied, for the profiles' sake.

@@ -111,6 +111,10 @@ def attention(node: Node, solver: Solver) -> list[Out]:
     batch, query_heads, queries, _ = heads(node[0].dims, "q_num_heads")
     key, value = heads(node[1].dims, "kv_num_heads"), heads(node[2].dims, "kv_num_heads")
     past = node.optional(4)
+    for other in (key, value):
+        solver.join_namesakes(batch, other[0])
+    if node.attrs.get("is_causal") and not past:  # Each query is lined up with a key.
+        solver.join_namesakes(queries, key[2])
     total = solver.equal(key[2], value[2]) + (past.dims[2] if past else 0)
     return [
         Out([batch, query_heads, queries, value[3]] if node[0].rank == 4 else [batch, queries, query_heads * value[3]]),
