@@ -20,7 +20,7 @@ _PRODUCTS = {
     "com.microsoft::QAttention": [(1, 7, 6)],
     "com.microsoft::QGemm": [(3, 5, 2)],
 }
-"""For each product, the positions of the weights, of their zero point, and of an operand that has the activations' type."""
+"""For each product, the positions of the weights, of their zero point, and of an operand of the activations' type."""
 
 
 def without_saturation(model: Model) -> Model:
