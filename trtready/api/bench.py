@@ -14,7 +14,8 @@ from trtready.graph import Claim, dtypes
 from trtready.inputs.reader import Reader
 from trtready.inputs.selection import select
 from trtready.inputs.signature import Signature
-from trtready.options import BenchOptions, Options, StrPath, range_texts
+from trtready.option_values import range_texts
+from trtready.options import BenchOptions, Options, StrPath
 from trtready.report import SCHEMA_VERSION, Report
 from trtready.report.codec import read_report
 from trtready.report.timing import Benchmark, BenchResult

@@ -1,7 +1,7 @@
 """`trtready cache`: describe, limit or clear the cache."""
 
 from trtready.errors import InputError, MachineError
-from trtready.options import mebibytes
+from trtready.option_values import mebibytes
 from trtready.output.store import CacheUsage, Store
 
 

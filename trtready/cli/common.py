@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from trtready.errors import InputError
-from trtready.options import DEFAULTS, SPECS, Options, Spec, flag, path, switch
+from trtready.option_values import path, switch
+from trtready.options import DEFAULTS, SPECS, Options, Spec, flag
 
 if TYPE_CHECKING:
     from trtready.report import Report

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from trtready.backends.machine import Gpu, dotted
-from trtready.options import capability
+from trtready.option_values import capability
 
 # Known cards by compute capability. With this, TensorRT for RTX builds for a card that is not there.
 _CAPABILITIES = {

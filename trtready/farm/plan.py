@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trtready import options as readers
+from trtready import option_values
 from trtready.errors import InputError, choices
 from trtready.farm.gpus import GpuType
-from trtready.options import SPECS, Options
+from trtready.options import SPECS, Options, normalise
 from trtready.output.triton import model_name
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ def _keys(table: object, known: Iterable[str], place: str, spellings: Mapping[st
     for key, value in table.items():
         name = key.replace("-", "_")
         name = spellings.get(name) or _SPELLINGS.get(name, name)
-        if name.startswith("no_") and name[3:] in known and SPECS[name[3:]].read is readers.switch:
+        if name.startswith("no_") and name[3:] in known and SPECS[name[3:]].read is option_values.switch:
             name, value = name[3:], not value if isinstance(value, bool) else value
         if name not in known:
             raise InputError(f"{place}: no key {key!r} here: {_advice(name, known)}")
@@ -106,23 +106,23 @@ def _options(values: Mapping[str, Any], folder: Path, place: str) -> Options:
     values = {"cache": True, **values}
     for name, value in values.items():
         try:
-            readers.normalise(name, value)
+            normalise(name, value)
         except ValueError as error:
             raise InputError(f"{place}: {name} = {value!r}: {error}") from None
     options = Options(**values)
-    if not all(isinstance(item, Path) for item in readers.input_items(options.inputs)):
+    if not all(isinstance(item, Path) for item in option_values.input_items(options.inputs)):
         raise InputError(f'{place}: `inputs` takes paths, as in inputs = ["samples/a.npz"]')
     paths: dict[str, Any] = {
         name: [folder / item for item in value] if SPECS[name].many else folder / value
         for name in values
-        if SPECS[name].read is readers.path and (value := getattr(options, name))
+        if SPECS[name].read is option_values.path and (value := getattr(options, name))
     }
     return replace(options, **paths)
 
 
 def _precision(value: object) -> str | None:
-    if (name := str(value).strip().lower()) not in readers.PRECISIONS:
-        raise ValueError(choices(name, readers.PRECISIONS))
+    if (name := str(value).strip().lower()) not in option_values.PRECISIONS:
+        raise ValueError(choices(name, option_values.PRECISIONS))
     return name
 
 
@@ -143,7 +143,7 @@ def _jobs(
     table: dict[str, Any], matrix: dict[str, Any], defaults: dict[str, Any], folder: Path, place: str
 ) -> Iterable[PlannedBuild]:
     try:
-        model = folder / readers.path(table.get("path"))
+        model = folder / option_values.path(table.get("path"))
     except ValueError:
         raise InputError(f'{place}: give the model\'s file, as path = "model.onnx"') from None
     name = table.get("name", model_name(model))

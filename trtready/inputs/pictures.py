@@ -9,7 +9,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from trtready.errors import InputError
 from trtready.graph import dtypes
 from trtready.graph.dtypes import Array
-from trtready.options import IMAGE_NORMS, mean_and_deviation
+from trtready.option_values import IMAGE_NORMS, mean_and_deviation
 from trtready.report.findings import ShapeRange
 
 MOST_PIXELS = 1 << 27

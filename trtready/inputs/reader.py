@@ -11,7 +11,8 @@ from trtready.inputs.folders import MEDIA, list_inputs
 from trtready.inputs.media import input_for, read_media
 from trtready.inputs.objects import labelled_sets, loaded_sets, loader_of
 from trtready.inputs.signature import Signature
-from trtready.options import InMemory, Options, input_items
+from trtready.option_values import InMemory, input_items
+from trtready.options import Options
 
 _Labelled = tuple[str, Arrays]
 _Entry = tuple[str, Path]

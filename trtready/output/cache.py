@@ -15,7 +15,8 @@ from pathlib import Path
 
 from trtready.backends.machine import Gpu, Product, rtx_capabilities
 from trtready.inputs.selection import Selection
-from trtready.options import SPECS, Options, path
+from trtready.option_values import path
+from trtready.options import SPECS, Options
 from trtready.output.folder import ENGINE, MODEL, MODEL_FILES
 from trtready.output.store import Store, digest_of
 from trtready.report import Engine, Report

@@ -17,9 +17,10 @@ from trtready.graph.load import claim_of
 from trtready.graph.naming import Names
 from trtready.inputs import Feed
 from trtready.inputs.fit import cast
-from trtready.options import Options, split_settings
+from trtready.option_values import split_settings
+from trtready.options import Options
 from trtready.pipeline.defaults import without_initializers
-from trtready.profiles.declared import _PLACEHOLDERS
+from trtready.profiles.declared import PLACEHOLDERS
 
 _Axis = tuple[str, int]
 """An input's name, and one of its axes."""
@@ -81,7 +82,7 @@ def _named_axes(claims: Mapping[str, Claim]) -> dict[str, _Axis]:
     axes: dict[str, _Axis] = {}
     for name, claim in claims.items():
         for axis, dim in enumerate(claim.shape or ()):
-            if isinstance(dim, str) and dim.strip().lower() not in _PLACEHOLDERS:
+            if isinstance(dim, str) and dim.strip().lower() not in PLACEHOLDERS:
                 axes.setdefault(dim, (name, axis))
     return axes
 

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from trtready.errors import InputError, choices
 from trtready.graph import Model, dtypes
-from trtready.options import split_io_precision
+from trtready.option_values import split_io_precision
 from trtready.precision import is_real
 from trtready.profiles.state import states_of
 

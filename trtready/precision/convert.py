@@ -17,7 +17,7 @@ from trtready.graph.dtypes import HALVES
 from trtready.graph.naming import assign_names
 from trtready.graph.operators import MOVERS
 from trtready.inputs import Feed
-from trtready.options import split_io_precision
+from trtready.option_values import split_io_precision
 from trtready.outcome import Outcome
 from trtready.precision import TYPES, benefits_from_half, ranges
 from trtready.precision.boundary import cache_notes, chosen_ports

@@ -18,7 +18,8 @@ from trtready.profiles.request import ENDS, Range, Request, Shapes
 from trtready.profiles.state import State
 from trtready.shapes.solver import Solver
 
-_PLACEHOLDERS = frozenset({"", "?", "*", "-1", "none", "null", "unknown", "dynamic", "dyn", "any"})
+PLACEHOLDERS = frozenset({"", "?", "*", "-1", "none", "null", "unknown", "dynamic", "dyn", "any"})
+"""What exporters write for a dynamic dimension that has no name."""
 _CACHE = re.compile(r"past|cache", re.IGNORECASE)
 Stated = list[int | str | None]
 Owners = Mapping[tuple[str, str], str]
@@ -119,7 +120,7 @@ def every_input_apart(inputs: Iterable[onnx.ValueInfoProto]) -> Owners:
     first_caches: dict[str, str] = {}
     for info in inputs:
         for dim in claim_of(info.type).shape or ():
-            if isinstance(dim, str) and dim.strip().lower() not in _PLACEHOLDERS:
+            if isinstance(dim, str) and dim.strip().lower() not in PLACEHOLDERS:
                 is_cache = _CACHE.search(str(info.name))
                 owners[dim, info.name] = first_caches.setdefault(dim, info.name) if is_cache else info.name
     groups = Counter(dim for dim, _ in {(dim, owner) for (dim, _), owner in owners.items()})
@@ -210,7 +211,7 @@ def _stated(model: Model, value: Value, known: Sequence[Shapes]) -> Stated | Non
         return None if rank is None else [None for _ in range(rank)]
     if len(shape) > MOST_RANK or math.prod(d or 1 for d in shape if isinstance(d, int)) >= 2**48:
         raise InputError(f"the input {value.name!r} is past the limit of {MOST_RANK} axes or 2^48 elements")
-    return [None if isinstance(dim, str) and dim.strip().lower() in _PLACEHOLDERS else dim for dim in shape]
+    return [None if isinstance(dim, str) and dim.strip().lower() in PLACEHOLDERS else dim for dim in shape]
 
 
 def _free_batch(stated: dict[str, Stated | None]) -> int:

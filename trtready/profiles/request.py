@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from trtready.errors import InputError, choices
-from trtready.options import Options, flag, profile_texts, range_texts
+from trtready.option_values import profile_texts, range_texts
+from trtready.options import Options, flag
 
 Shapes = dict[str, list[int]]
 Range = tuple[int, int, int]
