@@ -1,5 +1,6 @@
 """The check of a freed batch: a batch through the prepared model must equal its rows through the original."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,23 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from trtready.checks.compare import shows_nothing
 from trtready.checks.evidence import Evidence
 from trtready.checks.excuses import FROM_OUTSIDE
 from trtready.checks.references import references
 from trtready.checks.run import Check, Policy, run_check
 from trtready.checks.runnable import Runnable, Runner
+from trtready.checks.samples import STYLES
 from trtready.checks.setup import CheckSetup, Trial
 from trtready.graph import dims
 from trtready.graph.dims import Symbol, evaluate
 from trtready.graph.dtypes import Array
-from trtready.inputs import Arrays
+from trtready.inputs import Arrays, Feed
 from trtready.outcome import Outcome
+from trtready.profiles.sizing import Point
 from trtready.repairs.batch import baked_batch
 from trtready.report.findings import Blocker
 from trtready.rewrite.prepared import Prepared
 
 _RULE = baked_batch.__name__
 _PARTS = 3
+_MOST_EARLIER = 4
 _LARGEST_EXPORT = 8
 """Where the batch size of the export is not known, sizes up to this are tried."""
 
@@ -43,6 +48,9 @@ def check_batch(setup: CheckSetup, so_far: Outcome[Any]) -> Outcome[Any]:
     check = Check("repair_check", setup.runnable, row_by_row, lambda: setup.runnable, policy)
     rows = run_check(setup, check, lambda evidence: _feeds(setup, batch, exported, evidence))
     both = replace(so_far, comparisons=[*so_far.comparisons, *rows.comparisons], gaps=[*so_far.gaps, *rows.gaps])
+    if rows.skip == "showed_nothing":
+        gap = f"a batch was not shown to equal its rows run singly, since {rows.reason}"
+        return replace(both, gaps=[*both.gaps, gap])
     if rows.comparisons and not rows.stops_the_run:
         return replace(both, reason=f"{so_far.reason}; a batch equals its rows run singly")
     trouble = f"a batch is not its rows run singly: {rows.reason}" if rows.stops_the_run else rows.reason
@@ -60,7 +68,37 @@ def _feeds(setup: CheckSetup, batch: Symbol, exported: int, evidence: Evidence) 
         low, _, high = plan.points[0]
         point = plan.sizing.nearest(plan.least_telling(low, high) | {batch: size * _PARTS}, [batch], {})
         if point is not None and not evidence.count:
-            yield Trial(setup.sampler.feed("rows", point))
+            for feed in _fillings(setup, batch, point):
+                yield Trial(feed)
+                if not evidence.count or evidence.is_enough:
+                    break
+
+
+def _fillings(setup: CheckSetup, batch: Symbol, point: Point) -> Iterator[Feed]:
+    """Yield made-up inputs in each style, and then earlier ones on which an output varied.
+
+    Those are tiled, so their first row is made up: equal rows would hide a model that mixes them.
+    """
+    sampler = setup.sampler
+    yield from (sampler.feed("rows", point, style) for style in STYLES)
+    made_up = sampler.feed("rows", point).arrays
+    telling = (trial for trial in setup.trials if not all(map(shows_nothing, (trial.outputs or {}).values())))
+    for trial in itertools.islice(telling, _MOST_EARLIER):
+        tiled = sampler.stretched(trial.feed, "rows", point)
+        for name, axis in _axes_of(setup.prepared, batch).items():
+            parts = made_up[name].take([0], axis), np.delete(tiled.arrays[name], 0, axis)
+            tiled.arrays[name] = np.concatenate(parts, axis)
+        yield tiled
+
+
+def _axes_of(prepared: Prepared, batch: Symbol) -> dict[str, int]:
+    """Return the batch's first axis in each input that has it."""
+    return {
+        name: axis
+        for name, shape in prepared.model.input_dims.items()
+        for axis in reversed(range(len(shape)))
+        if dims.as_symbol(shape[axis]) is batch
+    }
 
 
 def _row_by_row(original: Runnable, prepared: Prepared, batch: Symbol) -> Runnable:
@@ -77,12 +115,7 @@ class _Rows:
 
     def __init__(self, runner: Runner, prepared: Prepared, batch: Symbol) -> None:
         self._runner, self._prepared = runner, prepared
-        self._axes = {
-            name: axis
-            for name, shape in prepared.model.input_dims.items()
-            for axis in reversed(range(len(shape)))
-            if dims.as_symbol(shape[axis]) is batch
-        }
+        self._axes = _axes_of(prepared, batch)
 
     def run(self, feed: Arrays) -> Arrays:
         parts = [self._runner.run(self._part(feed, index)) for index in range(_PARTS)]

@@ -76,7 +76,10 @@ def _stopped_at(limit: int, setup: CheckSetup, batch: Batch, node: Node, so_far:
                 return blocked
             capped.append(found)
         profiles.append(capped)
-    return replace(blocked, narrowing=Narrowing.of(profiles, f"{trouble}. The proposed range stops there."))
+    kept = plan.with_given_sizes(profiles)
+    if kept is None or any(high[symbol] > limit for _, _, high in kept for symbol in batch.symbols):
+        return blocked
+    return replace(blocked, narrowing=Narrowing.of(kept, f"{trouble}. The proposed range stops there."))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """What the trial runs share: which sizes of a profile may move, and the search for the last size that works."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from trtready.checks.setup import CheckSetup
 from trtready.graph import dims
@@ -38,12 +38,6 @@ def moved(sizing: Sizing, point: Point, sizes: Point) -> Point | None:
     """Return the point with these sizes and those that follow from them, or None if an operator refuses that."""
     wish = point | sizes
     return sizing.nearest(wish, [symbol for symbol in wish if symbol not in sizing.follows], {})
-
-
-def rises(points: Collection[Point]) -> bool:
-    """Whether every size rises, or stays, from one point to the next."""
-    columns = ([point[symbol] for point in points] for symbol in next(iter(points)))
-    return all(column == sorted(column) for column in columns)
 
 
 def _leader(sizing: Sizing, symbol: Symbol) -> Symbol | None:

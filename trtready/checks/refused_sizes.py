@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from trtready.backends.onnxruntime import RunError, RunTimeout
-from trtready.checks.narrowing import last_that_works, moved, proposed_at, rises
+from trtready.checks.narrowing import last_that_works, moved, proposed_at
 from trtready.checks.references import references
 from trtready.checks.run import Findings
 from trtready.checks.runnable import FirstThatRuns
@@ -15,6 +15,7 @@ from trtready.checks.setup import CheckSetup
 from trtready.graph.dims import Symbol
 from trtready.inputs import Arrays
 from trtready.outcome import Narrowing
+from trtready.profiles.plan import rises
 from trtready.profiles.sizing import Point
 
 _MOST_RUNS = 200
@@ -38,10 +39,10 @@ def narrow_to_what_runs(setup: CheckSetup, findings: Findings) -> Narrowing | No
         native = (reference for reference in references(setup) if reference.provider != "reference")
         search = _Search(setup, FirstThatRuns(native, stack, skips_out_of_memory=True), findings)
         try:
-            profiles = [search.narrowed(points) or points for points in plan.points]
+            profiles = plan.with_given_sizes([search.narrowed(points) or points for points in plan.points])
         except _Undecided:
             return None
-    if profiles == plan.points:
+    if profiles is None or profiles == plan.points:
         return None
     changes = dict.fromkeys(
         f"{symbol.name} is {_spelled(new, symbol)} and not {_spelled(old, symbol)}"

@@ -127,6 +127,8 @@ class _Loop:
             ours, theirs = stepper.after(first, ours, got, step), stepper.after(first, theirs, want, step)
             feed = Feed(f"{first.label}, step {step + 1}", theirs, unusual=first.unusual)
             if not self._setup.in_profile(feed):
+                if step == 1 and not first.real:
+                    self._evidence.add_gaps(["no profile holds a second step, so the state was not fed back"])
                 break
             if failure := self._try(Trial(feed), {state.input: ours[state.input] for state in stepper.states}):
                 return failure

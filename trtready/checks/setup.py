@@ -84,5 +84,10 @@ class CheckSetup:
 
     def in_profile(self, feed: Feed) -> bool:
         plan = self.prepared.plan
-        point = plan.sizing.point_of(feed.shapes)
+        shapes = feed.shapes
+        for name, shape in plan.sizing.inputs.items():
+            pairs = zip(shape, shapes.get(name, ()), strict=False)
+            if any(isinstance(dim, int) and dim != size for dim, size in pairs):
+                return False
+        point = plan.sizing.point_of(shapes)
         return any(all(low[s] <= size <= high[s] for s, size in point.items()) for low, _, high in plan.points)

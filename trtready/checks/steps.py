@@ -9,7 +9,7 @@ import numpy as np
 
 from trtready.checks.samples import CPU_WORK, Sampler
 from trtready.graph import dims
-from trtready.graph.dims import Symbol
+from trtready.graph.dims import Dim, Symbol
 from trtready.graph.dtypes import Array
 from trtready.inputs import Arrays, Feed
 from trtready.profiles.sizing import Point
@@ -40,11 +40,15 @@ class Stepper:
         return {symbol for size in sizes if (symbol := dims.as_symbol(size))}
 
     @cached_property
-    def _tokens(self) -> Symbol | None:
+    def _length(self) -> Dim:
         """The number of new tokens: the second axis of the first input that is neither a state nor a mask."""
         others = (shape for name, shape in self._shapes.items() if not self._is_state(name) and not self._is_mask(name))
-        sizes = (dims.as_symbol(shape[1]) for shape in others if len(shape) > 1)
-        return next(sizes, None) if self._pasts else None
+        return next((shape[1] for shape in others if len(shape) > 1), 1) if self._pasts else 1
+
+    @property
+    def _tokens(self) -> Symbol | None:
+        """The dimension of the new tokens, unless their number is fixed."""
+        return dims.as_symbol(self._length)
 
     @property
     def count(self) -> int:
@@ -159,7 +163,9 @@ class Stepper:
         return max(min(self._new(ends[0]) for ends in self._sampler.plan.points), 1)
 
     def _new(self, point: Point) -> int:
-        return point.get(self._tokens, 1) if self._tokens else 1
+        if self._tokens:
+            return point.get(self._tokens, 1)
+        return self._length if isinstance(self._length, int) else 1
 
     @property
     def _batch(self) -> Symbol | None:

@@ -121,14 +121,15 @@ class Build:
         """Return a refusal with narrower profiles, if the builder objects only to a proposed min such as one pixel."""
         plan, context = self._prepared.plan, self._context
         real = [plan.sizing.point_of(shapes) for shapes in context.examples]
-        raised = []
+        usual = []
         for low, best, high in plan.points:
             most = {
                 symbol: min([best[symbol], *(point.get(symbol, size) for point in real)])
                 for symbol, size in best.items()
             }
-            raised.append([plan.least_telling(low, most), best, high])
-        if raised == plan.points:
+            usual.append([plan.least_telling(low, most), best, high])
+        raised = plan.with_given_sizes(usual)
+        if raised is None or raised == plan.points:
             return None
         pairs = zip(parse.profiles, replace(plan, points=raised).profiles(), strict=True)
         profiles = [old | new for old, new in pairs]

@@ -1,5 +1,6 @@
 """Optimisation profiles, as sizes of the input dimensions."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from trtready.graph import dims
@@ -14,6 +15,8 @@ class ProfilePlan:
     sizing: Sizing
     points: list[list[Point]] = field(default_factory=list)
     """Each profile's min, opt and max."""
+    given: list[list[Point]] = field(default_factory=list)
+    """The part of each of those points that the user gave."""
     proposed: list[str] = field(default_factory=list)
     """The dimensions that the user left to us."""
     blockers: list[Blocker] = field(default_factory=list)
@@ -34,10 +37,25 @@ class ProfilePlan:
         ]
         return [{symbol.name: [point[symbol] for point in points] for symbol in shown} for points in self.points]
 
+    def with_given_sizes(self, profiles: list[list[Point]]) -> list[list[Point]] | None:
+        """Return other profiles with the user's own sizes put back, or None if the model then cannot run them."""
+        kept = [
+            [self.sizing.completed(point | sizes, sizes) for point, sizes in zip(points, given, strict=True)]
+            for points, given in zip(profiles, self.given, strict=True)
+        ]
+        runs = not any(self.sizing.broken(point) for points in kept for point in points)
+        return kept if runs and all(map(rises, kept)) else None
+
     def least_telling(self, low: Point, high: Point) -> Point:
         """Return a profile's min, with sizes such as a picture of one pixel raised until a check shows something."""
         wish = {symbol: min(max(size, self.small.get(symbol, 0)), high[symbol]) for symbol, size in low.items()}
         return low if wish == low else self.sizing.nearest(wish, (), {s: (low[s], high[s]) for s in low}) or low
+
+
+def rises(points: Collection[Point]) -> bool:
+    """Whether every size rises, or stays, from one point to the next."""
+    columns = ([point[symbol] for point in points] for symbol in next(iter(points)))
+    return all(column == sorted(column) for column in columns)
 
 
 def _is_free(dim: dims.Dim) -> bool:

@@ -105,6 +105,7 @@ class _Planner:
             smaller = complete(sizing, given, wishes | {s: wishes[s].at_most(size) for s, size in cuts.items()})
             points, cuts = (points, {}) if isinstance(smaller, int) else (smaller, cuts)
         self.plan.points.append(points)
+        self.plan.given.append(given)
         self.plan.proposed += [symbol.name for symbol in proposed]
         for symbol in proposed:
             leader = dims.as_symbol(sizing.follows.get(symbol)) or symbol
