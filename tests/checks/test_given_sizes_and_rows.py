@@ -61,3 +61,10 @@ def test_a_cache_of_one_length_is_not_fed_back_and_the_report_says_so(prepare, s
     report = prepare(UNMASKED, build=False, **sizes)
     assert report.status == "prepared"
     assert report.coverage.gaps == ["No profile holds a second step, so the state was not fed back."]
+
+
+@pytest.mark.parametrize(("rows", "count"), [(4, 0), (9, 1)])
+def test_inputs_that_the_given_profile_does_not_hold_are_named(prepare, rows, count):
+    proto = model("(float[n,3] x) => (float[n,3] y) { y = Tanh(x) }")
+    report = prepare(proto, dim="n=1:2:4", inputs={"x": normal(rows, 3)}, build=False)
+    assert sum("will refuse them: x [9, 3]" in note for note in report.notes) == len(report.notes) == count

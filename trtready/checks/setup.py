@@ -83,11 +83,4 @@ class CheckSetup:
         return self.sampler.cost.work(self.prepared.plan.sizing.point_of(feed.shapes))
 
     def in_profile(self, feed: Feed) -> bool:
-        plan = self.prepared.plan
-        shapes = feed.shapes
-        for name, shape in plan.sizing.inputs.items():
-            pairs = zip(shape, shapes.get(name, ()), strict=False)
-            if any(isinstance(dim, int) and dim != size for dim, size in pairs):
-                return False
-        point = plan.sizing.point_of(shapes)
-        return any(all(low[s] <= size <= high[s] for s, size in point.items()) for low, _, high in plan.points)
+        return self.prepared.plan.holds(feed.shapes)

@@ -1,5 +1,6 @@
 """The order of the stages, from a source to a filled staging folder, and the one retry loop."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from trtready.checks.engine import check_engine
@@ -22,6 +23,8 @@ from trtready.pipeline.graph_stage import make_target, originals_of, prepare_gra
 from trtready.pipeline.retry import Avoid, lesson
 from trtready.pipeline.stages import Stages
 from trtready.precision.convert import convert
+from trtready.profiles.plan import ProfilePlan
+from trtready.profiles.request import Shapes
 from trtready.rewrite.prepared import Prepared
 
 MOST_RETRIES = 3
@@ -46,7 +49,18 @@ def graph_stage(context: Context, avoid: Avoid) -> Prepared:
     context.listener("Inferring shapes, folding and repairing", None)
     target = make_target(context.workers.target, context.options, avoid.misread)
     prepared = prepare_graph(context.source, context.options, target, context.feeds, context.left_out)
-    return replace(prepared, plan=avoid.narrowed(prepared.plan), notes=[*context.notes, *prepared.notes, *avoid.notes])
+    plan = avoid.narrowed(prepared.plan)
+    notes = [*context.notes, *prepared.notes, *avoid.notes, *_inputs_outside(plan, context.examples)]
+    return replace(prepared, plan=plan, notes=notes)
+
+
+def _inputs_outside(plan: ProfilePlan, examples: Sequence[Shapes]) -> list[str]:
+    """Return a note if the engine would refuse some of the user's own inputs."""
+    outside = next((shapes for shapes in examples if not plan.holds(shapes)), None)
+    if outside is None or plan.blockers:
+        return []
+    shown = ", ".join(f"{name} {shape}" for name, shape in outside.items())
+    return [f"No profile holds some of the --inputs, so the engine will refuse them: {shown}."]
 
 
 def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result, Avoid | None]:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from trtready.graph import dims
+from trtready.profiles.request import Shapes
 from trtready.profiles.sizing import Point, Sizing
 from trtready.report.findings import Basis, Blocker, Profile, ShapeRange
 
@@ -36,6 +37,15 @@ class ProfilePlan:
             s for s in self.sizing.symbols if s.value is None or (_is_free(s.value) and not dims.as_symbol(s.value))
         ]
         return [{symbol.name: [point[symbol] for point in points] for symbol in shown} for points in self.points]
+
+    def holds(self, shapes: Shapes) -> bool:
+        """Whether some profile takes inputs of these shapes."""
+        for name, shape in self.sizing.inputs.items():
+            pairs = zip(shape, shapes.get(name, ()), strict=False)
+            if any(isinstance(dim, int) and dim != size for dim, size in pairs):
+                return False
+        point = self.sizing.point_of(shapes)
+        return any(all(low[s] <= size <= high[s] for s, size in point.items()) for low, _, high in self.points)
 
     def with_given_sizes(self, profiles: list[list[Point]]) -> list[list[Point]] | None:
         """Return other profiles with the user's own sizes put back, or None if the model then cannot run them."""
