@@ -237,7 +237,7 @@ class Options:
         default=True, metadata=_spec("Build a strict float32 engine.", "engine", switch, aliases=("--noTF32",))
     )
     timeout: int | None = field(
-        default=None, metadata=_spec("Give up on a build or a check after this long.", "none", whole(1), "SECONDS")
+        default=None, metadata=_spec("Give up on a build or a check after this long.", "checks", whole(1), "SECONDS")
     )
     cache: bool = field(default=False, metadata=_spec("Reuse and keep results in the cache.", "none", switch))
     triton: StrPath | None = field(

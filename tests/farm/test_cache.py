@@ -94,3 +94,7 @@ def test_triton_is_refused_before_any_work(prepare, models):
     with pytest.raises(InputError, match="classic TensorRT"):
         prepare(triton=models / "repository")
     assert not (models / "out").exists()
+
+
+def test_checks_that_had_a_time_limit_do_not_stand_for_those_without(prepare):
+    assert [prepare(timeout=600).cached, prepare(timeout=600).cached, prepare().cached] == [False, True, False]

@@ -247,3 +247,11 @@ def test_audio_for_a_model_whose_rate_is_set(cli, tmp_path):
     wav(tmp_path / "a.wav", pcm(*range(100)))
     assert cli("check", path, "--inputs", "a.wav", "--set", "sr=16000").status == 0
     assert cli("check", path, "--inputs", "a.wav", "--set", "sr=8000").status == 2
+
+
+def test_a_linked_folder_is_read_and_a_link_back_up_is_not(tmp_path):
+    picture(tmp_path / "elsewhere/a.png", 1, "L")
+    picture(tmp_path / "given/own/a.png", 2, "L")
+    (tmp_path / "given/linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "given/up").symlink_to(tmp_path)
+    assert [arrays["x"].max() for arrays in read(tmp_path / "given", (1, 1, 8, 8))] == [1, 2]

@@ -60,7 +60,8 @@ def _list_folder(folder: Path, depth: int) -> Listing:
         visible = [entry for entry in scanned if not entry.name.startswith(".") and entry.name not in _LITTER]
     visible.sort(key=lambda entry: entry.name)
     files = [Path(entry) for entry in visible if entry.is_file() or not Path(entry).exists()]
-    inner = [Path(entry) for entry in visible if entry.is_dir(follow_symlinks=False)]
+    folders = (Path(entry) for entry in visible if entry.is_dir())
+    inner = [path for path in folders if not folder.resolve().is_relative_to(path.resolve())]  # No link back up.
     if sets := [path for path in inner if path.name.startswith("test_data_set_") and numbered_tensors(path)]:
         return Listing(sets)
     listing = _split(files, _SUFFIXES)
