@@ -19,7 +19,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, Any, ParamSpec, Self, TypeVar, cast
+from typing import IO, Any, ParamSpec, TypeVar, cast
 
 from trtready.backends.child_errors import (
     EXIT_BUG,
@@ -33,6 +33,7 @@ from trtready.backends.child_errors import (
     cause_of_death,
     native_call,
 )
+from trtready.backends.closable import Closable
 from trtready.errors import MachineError, internal_fault
 
 __all__ = [
@@ -63,7 +64,7 @@ class _BrokenChannel(Exception):
     """A request could not be sent, or a reply could not be read."""
 
 
-class Child:
+class Child(Closable):
     """A Python process that keeps its state between calls, and ends with the thread that made it."""
 
     def __init__(
@@ -139,12 +140,6 @@ class Child:
                 assert stream
                 stream.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _exchange(self, request: object) -> tuple[str, Any]:
         """Send a request, pass progress to the listener, and return the final reply."""
         self._send(request)
@@ -188,7 +183,7 @@ class Child:
         return self._stopped_for or cause_of_death(status, self.output(), where)
 
 
-class Service:
+class Service(Closable):
     """A child that is replaced when it has died. The first starts at once, so that its imports overlap other work."""
 
     def __init__(
@@ -235,12 +230,6 @@ class Service:
         with self._replacing:
             self._closed = True
             self.child.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def tell(message: object) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtready.backends.child import Child, ChildError, ChildTimeout, LibraryError, Service
+from trtready.backends.closable import Closable
 from trtready.serialised import SerialisedModel
 
 Arrays = dict[str, NDArray[Any]]
@@ -103,7 +104,7 @@ class Session:
             self.close()
 
 
-class Runtime:
+class Runtime(Closable):
     """ONNX Runtime and onnx.reference, in one child process that serves many sessions."""
 
     def __init__(self, timeout: float | None = None, device: int = 0) -> None:
@@ -138,12 +139,6 @@ class Runtime:
 
     def close(self) -> None:
         self._service.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _tidy(message: str) -> str:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ParamSpec, Self, TypeVar
+from typing import ParamSpec, TypeVar
 
 from trtready.backends.child import Child, ChildDied, ChildError, ChildTimeout, Service
+from trtready.backends.closable import Closable
 from trtready.backends.machine import (
     MODULES,
     RTX_CAPABILITIES,
@@ -39,7 +40,7 @@ class Built:
     """Set exactly when there are no faults."""
 
 
-class EngineBuilder:
+class EngineBuilder(Closable):
     """TensorRT's parser and builder. Call `parse`, then `read_back` and `build` in any order, as often as needed.
 
     A model's faults come back as data, crashes and time-outs included. The machine's and our own are raised.
@@ -109,12 +110,6 @@ class EngineBuilder:
 
     def close(self) -> None:
         self._service.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _hear(self, progress: Progress) -> None:
         if self._listener:

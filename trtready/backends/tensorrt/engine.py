@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import ml_dtypes  # noqa: F401 - It teaches NumPy the name "bfloat16".
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from trtready.backends.child import Child, ChildError, LibraryError, Service
 from trtready.backends.child_errors import raise_if_machine_fault
+from trtready.backends.closable import Closable
 from trtready.backends.machine import Product, on_device, out_of_gpu_memory
 from trtready.backends.tensorrt.compat import RENAMED, Library, polygraphy_environment, type_name
 from trtready.backends.tensorrt.faults import clean
@@ -69,7 +70,7 @@ def _misfit(name: str, value: NDArray[Any], ranges: ShapeRange) -> str | None:
     return f"{name!r} is {given}, and may be {ranges.min} to {ranges.max}"
 
 
-class EngineRunner:
+class EngineRunner(Closable):
     """An engine, loaded on the GPU in a child process.
 
     Creating one raises `EngineDoesNotLoad`, and `run` raises `ChildError` if the engine fails or crashes.
@@ -104,12 +105,6 @@ class EngineRunner:
 
     def close(self) -> None:
         self._service.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _does_not_load(target: Product, reason: str) -> EngineDoesNotLoad:
