@@ -143,8 +143,7 @@ def with_rounding_errors(
                 if arithmetic != "float32" or node[index].tensor is None:  # float32 leaves weights as they are.
                     node.set_input(index, _rounded(edit.before(node), node[index], bits, random))
             if node.op in _INEXACT and _is_rounded(value := node.output):
-                rounding = _rounded_spectrum if node.op in ("DFT", "STFT") else _rounded
-                rounding = _rounded_sigmoid if node.op == "Sigmoid" and value.dtype == dtypes.FLOAT else rounding
+                rounding = _OWN_ROUNDINGS.get(node.op, _rounded)
                 edit.replace(value, rounding(edit.after(value), value, result_bits, random))
     return twin
 
@@ -162,10 +161,15 @@ def _rounded_spectrum(place: Place, value: Value, bits: int, random: np.random.G
 
 def _rounded_sigmoid(place: Place, value: Value, bits: int, random: np.random.Generator) -> Value:
     """Round, and move by float32's step below 1: ONNX Runtime adds a half last, so small results are that coarse."""
+    if value.dtype != dtypes.FLOAT:
+        return _rounded(place, value, bits, random)
     step = np.float32(random.choice((-1, 1)) * 2.0**-24)
     is_moved = place.add("Greater", value, np.float32(2.0**-24))
     moved = place.add_like(value, "Add", rounded := _rounded(place, value, bits, random), step)
     return place.add_like(value, "Where", is_moved, moved, rounded)
+
+
+_OWN_ROUNDINGS = {"DFT": _rounded_spectrum, "STFT": _rounded_spectrum, "Sigmoid": _rounded_sigmoid}
 
 
 def _rounded_operands(node: Node, bits: int, special: dict[str, int]) -> dict[int, int]:
