@@ -127,19 +127,23 @@ def multi_head_attention(node: Node, op: Ops) -> list[Value]:
 def group_query_attention(node: Node, op: Ops) -> list[Value]:
     """ONNX Runtime's GroupQueryAttention becomes a cache update, a rotary embedding, two products and a Softmax."""
     check_foreign(node)
-    _refuse(node, "k_quant_type v_quant_type sliding_window_cache smooth_softmax", range(11, 17))
+    _refuse(node, "k_quant_type v_quant_type sliding_window_cache", (12, 13, 16))
     attrs, (_, key, value, past_key, past_value, _, _, cosines, sines, given, bias) = node.attrs, operands(node, 11)
     heads, shared = attrs["num_heads"], attrs["kv_num_heads"]
     if key is None or value is None:
         q, k, v = op.multi("Split", 3, _heads(op, node[0], heads + 2 * shared), [heads, shared, shared], axis=1)
     else:
         q, k, v = _heads(op, node[0], heads), _heads(op, key, shared), _heads(op, value, shared)
+    q, k = _normalised(node, op, q, 14, "q_norm_epsilon"), _normalised(node, op, k, 15, "k_norm_epsilon")
     count, total = size(op, q, 2), op.cast(op.scalar(node[6]), dtypes.INT64)
     ends = op.Add(op.Reshape(op.cast(node[5], dtypes.INT64), [-1, 1]), 1)
     starts = op.Max(op.Sub(ends, count), 0)
     places = op.Add(starts, op.arange(count))
     if attrs.get("do_rotary") and cosines and sines:
-        positions = given or op.Where(op.Less(places, ends), places, 1)
+        positions = places
+        if given is not None:  # Of a first prompt's positions, ONNX Runtime reads only the very first.
+            first = op.Gather(op.Reshape(given, [-1]), 0)
+            positions = op.Where(op.Equal(count, total), op.Add(first, places), given)
         q, k = (_rotated(op, x, cosines, sines, positions, attrs.get("rotary_interleaved")) for x in (q, k))
     if past_key and past_value:
         k, v = (_cached(op, *pair, starts, places, total) for pair in ((past_key, k), (past_value, v)))
@@ -147,15 +151,49 @@ def group_query_attention(node: Node, op: Ops) -> list[Value]:
     allowed = op.Less(keys, trailing(op, ends, 2))
     if attrs.get("causal", 1):
         allowed = op.And(allowed, op.LessOrEqual(keys, queries))
-    if attrs.get("local_window_size", -1) >= 0:
-        allowed = op.And(allowed, op.Greater(keys, op.Sub(queries, attrs["local_window_size"])))
+    window = attrs.get("local_window_size", -1)
+    empties = window >= 0 and _is_tiled(node)
+    if window >= 0:
+        newest = queries if empties else op.Min(queries, op.Sub(trailing(op, ends, 2), 1))
+        allowed = op.And(allowed, op.Greater(keys, op.Sub(newest, window)))
     each = [head * shared // heads for head in range(heads)]
     scores = _scores(node, op, q, op.Gather(k, each, axis=1))
     if cap := attrs.get("softcap"):
         scores = op.Mul(op.Tanh(op.Div(scores, cap)), cap)
     if bias is not None:
         scores = op.Add(scores, op.Pad(bias, [0, op.Sub(size(op, k, 2), size(op, bias, 3))], None, [3]))
-    return [_merged(op, op.Softmax(_only(op, allowed, scores), axis=3), op.Gather(v, each, axis=1)), k, v]
+    result = _merged(op, _weights(node, op, _only(op, allowed, scores)), op.Gather(v, each, axis=1))
+    if empties:
+        result = op.Where(trailing(op, op.Less(op.Sub(places, window - 1), ends), 1), result, 0)
+    return [result, k, v]
+
+
+def _is_tiled(node: Node) -> bool:
+    """Whether ONNX Runtime uses its tiled kernel, in which a padded token's window slides on, and gives 0 once empty.
+
+    In its other kernel, the window stops at the row's last token.
+    """
+    return node[0].dtype == dtypes.FLOAT and not node.attrs.get("softcap") and not _has_a_sink(node)
+
+
+def _has_a_sink(node: Node) -> bool:
+    return node.optional(11) is not None or node.attrs.get("smooth_softmax") == 1
+
+
+def _normalised(node: Node, op: Ops, x: Value, index: int, attribute: str) -> Value:
+    """Return the heads after the RMS normalisation whose weight is the input `index`, if that is given."""
+    weight = node.optional(index)
+    epsilon = node.attrs.get(attribute, node.attrs.get("qk_norm_epsilon", 1e-6))
+    return x if weight is None else op.RMSNormalization(x, weight, epsilon=epsilon)
+
+
+def _weights(node: Node, op: Ops, scores: Value) -> Value:
+    """Return the Softmax over the keys. A sink is one more score for each head, whose share is dropped."""
+    if not _has_a_sink(node):
+        return op.Softmax(scores, axis=3)
+    sink = trailing(op, node.optional(11) or op.constant(0, scores.dtype), 2)
+    column = op.Expand(sink, [op.Shape(scores, end=3), 1])
+    return part(op, op.Softmax(op.Concat(scores, column, axis=3), axis=3), 3, 0, -1)
 
 
 def _cached(op: Ops, past: Value, new: Value, starts: Value, places: Value, total: Value) -> Value:

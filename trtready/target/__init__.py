@@ -8,10 +8,21 @@ from functools import cache
 
 from trtready.errors import BUGS, internal_fault
 from trtready.graph import Node, UnknownRank, is_invalid
-from trtready.target import control, layers, operands, operators, parse_check, quantisation, selection, types, windows
+from trtready.target import (
+    builder_faults,
+    control,
+    layers,
+    operands,
+    operators,
+    parse_check,
+    quantisation,
+    selection,
+    types,
+    windows,
+)
 from trtready.target.limit import ANY, Limit, limits_in
 
-FAMILIES = (control, layers, operands, operators, parse_check, quantisation, selection, types, windows)
+FAMILIES = (builder_faults, control, layers, operands, operators, parse_check, quantisation, selection, types, windows)
 """The modules that declare limits. A node's blockers are listed in this order, and within a module as written."""
 
 
