@@ -55,6 +55,7 @@ RECEIVERS = {
     "new_runtime": ["Runtime"],
     "engine": ["ICudaEngine"],
     "context": ["IExecutionContext"],
+    "inspector": ["EngineInspector"],
     "plan": ["IHostMemory"],
     "get_plugin_registry": ["IPluginRegistry"],
     "get_timing_cache": ["ITimingCache"],

@@ -97,6 +97,7 @@ class Engine:
         planted = self._record.delivered or self._settings.all_engines
         self._fault = self._settings.fault if planted else ""
         self._failure = self._settings.failure if planted else ""
+        self.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
         self.num_io_tensors = len(self._ports)
         self.num_optimization_profiles = len(self._record.profiles)
 

@@ -20,7 +20,7 @@ from trtready.options import SPECS, Options
 from trtready.output.folder import ENGINE, MODEL, MODEL_FILES
 from trtready.output.store import Store, digest_of
 from trtready.report import Engine, Report
-from trtready.report.codec import report_from_json, to_json
+from trtready.report.codec import engine_from_json, report_from_json, to_json
 from trtready.report.findings import Profile
 
 _FINAL_SKIPS = (None, "not_asked", "not_needed", "no_gpu")
@@ -77,7 +77,7 @@ class Cache:
             if found := self._store.fetch(self._engine_key, self._staging, earlier):
                 self.digests |= found.digests
                 self.reused_engine = True
-                return Engine(**json.loads(found.text) | {"gpu": gpu.name if gpu else None})
+                return replace(engine_from_json(found.text), gpu=gpu.name if gpu else None)
         return None
 
     def discard_fetched(self) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from trtready.report.coverage import Coverage
+from trtready.report.engine import Engine as Engine
 from trtready.report.findings import Basis, Blocker, Boundary, Comparison, Divergence, Profile, Repair, Stage
 from trtready.report.precision import Precision
 from trtready.report.state import Stateful
@@ -26,18 +27,6 @@ class Source:
     nodes: int = 0
     prepared_opset: int = 0
     prepared_nodes: int = 0
-
-
-@dataclass
-class Engine:
-    """The engine that was built, and where it can run."""
-
-    builder: str
-    version: str
-    runs_on: str
-    bytes: int
-    gpu: str | None = None
-    compute_capabilities: list[int] = field(default_factory=list)
 
 
 @dataclass

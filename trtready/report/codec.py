@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trtready.errors import InputError
-from trtready.report import SCHEMA_VERSION, Report
+from trtready.report import SCHEMA_VERSION, Engine, Report
 
 
 def to_json(result: object) -> str:
@@ -34,6 +34,12 @@ def report_from_json(text: str) -> Report:
     """For text that this release wrote."""
     report: Report = _typed(json.loads(text), Report)
     return report
+
+
+def engine_from_json(text: str) -> Engine:
+    """For text that this release wrote."""
+    engine: Engine = _typed(json.loads(text), Engine)
+    return engine
 
 
 def _plain(value: Any) -> Any:

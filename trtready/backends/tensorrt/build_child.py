@@ -10,6 +10,7 @@ from trtready.backends.child_errors import raise_if_machine_fault
 from trtready.backends.machine import Gpu, Product
 from trtready.backends.tensorrt.compat import RENAMED, Library, type_name
 from trtready.backends.tensorrt.faults import Fault, clean, named_in, nodes_of
+from trtready.backends.tensorrt.layers import LAYER_LIST, dropped_capabilities
 from trtready.backends.tensorrt.readback.network import Network
 from trtready.backends.tensorrt.readback.snapshot import snapshot
 from trtready.errors import MachineError
@@ -45,6 +46,17 @@ class Progress:
 
     phase: str
     done: float
+
+
+@dataclass
+class Plan:
+    """A serialised engine's size, and what TensorRT said of it."""
+
+    bytes: int = 0
+    log: list[str] = field(default_factory=list)
+    layer_list: str = ""
+    dropped: set[int] = field(default_factory=set)
+    """The compute capabilities that the builder left out."""
 
 
 class _State:
@@ -83,28 +95,39 @@ def parse(model: Path) -> Parsed:
 
 def build(
     profiles: list[Profile], path: Path | None, gpu: Gpu | None, report_progress: bool
-) -> tuple[list[Fault], int]:
-    """Return the faults and the engine's size."""
+) -> tuple[list[Fault], Plan]:
     library, network = _State.library, _State.network
+    library.remarks.clear()
     config = library.new_config(_State.options, gpu)
     for profile in profiles or [{}]:
         native_profile = library.builder.create_optimization_profile()
         for tensor in _inputs(network):
             if problem := _set_range(native_profile, tensor, profile):
-                return [Fault("build", problem, tensors=[tensor.name])], 0
+                return [Fault("build", problem, tensors=[tensor.name])], Plan()
         config.add_optimization_profile(native_profile)
     if report_progress:
         config.progress_monitor = monitor = _monitor(library.trt)  # noqa: F841 - It must outlive the build.
     with library.timing_cache(config, _State.options.timing_cache), native_call():
         plan = library.builder.build_serialized_network(network, config)
     if plan is None:
-        return _builder_faults(network, library.take_errors()), 0
+        return _builder_faults(network, library.take_errors()), Plan()
     if path:
         try:
             path.write_bytes(plan)
         except OSError as error:
             raise MachineError(f"cannot write the engine to {path}: {error.strerror}") from None
-    return [], plan.nbytes
+    logged = next((remark for remark in library.remarks if LAYER_LIST in remark), "")
+    layer_list = logged or (_inspect(plan) if gpu else "")
+    return [], Plan(plan.nbytes, list(library.lines), layer_list, dropped_capabilities(library.remarks))
+
+
+def _inspect(plan: Any) -> str:
+    """The layer list from the engine inspector, or nothing if the engine is not for this GPU."""
+    library = _State.library
+    runtime = library.new_runtime(trusted=_State.options.version_compatible)
+    engine = runtime.deserialize_cuda_engine(plan)
+    library.take_errors()
+    return "" if engine is None else library.inspect(engine)
 
 
 def read_network() -> Network:

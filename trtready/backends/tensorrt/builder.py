@@ -17,8 +17,9 @@ from trtready.backends.machine import (
     rtx_capabilities,
 )
 from trtready.backends.tensorrt import build_child
-from trtready.backends.tensorrt.build_child import Parsed, Port, Progress
+from trtready.backends.tensorrt.build_child import Parsed, Plan, Port, Progress
 from trtready.backends.tensorrt.faults import Fault, clean
+from trtready.backends.tensorrt.layers import with_log
 from trtready.backends.tensorrt.readback.network import Network, Unreadable
 from trtready.errors import MachineError
 from trtready.options import Options
@@ -84,12 +85,12 @@ class EngineBuilder(Closable):
         """Build the model that was parsed last. Without a path, the engine is thrown away."""
         self._listener = listener
         try:
-            faults, size = self._call(
+            faults, plan = self._call(
                 build_child.build, profiles, engine and engine.absolute(), self.gpu, listener is not None
             )
         except ChildError as error:
-            faults, size = [self._crash("builder", error)], 0
-        return Built(faults, None if faults else self._describe(size))
+            faults, plan = [self._crash("builder", error)], Plan()
+        return Built(faults, None if faults else self._describe(plan))
 
     def read_network(self) -> Network:
         """Return the parsed network's layers as plain data."""
@@ -139,10 +140,11 @@ class EngineBuilder(Closable):
         message = f"TensorRT's {who} stopped: {clean(str(error))}"
         return Fault("timeout" if isinstance(error, ChildTimeout) else "crash", message)
 
-    def _describe(self, size: int) -> Engine:
+    def _describe(self, plan: Plan) -> Engine:
         options, version = self._options, self._version
         if self.target == "rtx":
-            capabilities = rtx_capabilities(options, self.gpu) or list(RTX_CAPABILITIES[1:])
+            asked = rtx_capabilities(options, self.gpu) or RTX_CAPABILITIES[1:]
+            capabilities = [capability for capability in asked if capability not in plan.dropped]
             where = (
                 f"TensorRT for RTX {version} on compute capability {', '.join(map(dotted, capabilities))}; "
                 "not classic TensorRT or Triton"
@@ -155,4 +157,5 @@ class EngineBuilder(Closable):
             }
             card = cards.get(options.hardware_compatible or "", str(self.gpu or "the GPU that built it"))
             where = f"TensorRT {version}{' or later' if options.version_compatible else ''} on {card}"
-        return Engine(self.target, version, where, size, self.gpu.name if self.gpu else None, capabilities)
+        engine = Engine(self.target, version, where, plan.bytes, self.gpu.name if self.gpu else None, capabilities)
+        return with_log(engine, plan.log, plan.layer_list)

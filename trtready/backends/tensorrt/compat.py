@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from trtready.backends.machine import INSTALL, MODULES, Gpu, Product, rtx_capabilities
+from trtready.backends.tensorrt.layers import DROPPED_TARGETS, LAYER_LIST
 from trtready.errors import InputError, MachineError
 from trtready.options import Options, StrPath
 from trtready.report import TITLES
@@ -28,6 +29,8 @@ _TYPE_NAMES = {
 }
 RENAMED = "__"
 """The parser puts this before the name of an input that is also an output, since an engine's names are unique."""
+_HEADING = 40
+"""Some releases put a title before the layer list, in this many characters."""
 _COMPATIBILITY = {"ampere+": "AMPERE_PLUS", "same-compute-capability": "SAME_COMPUTE_CAPABILITY"}
 
 
@@ -54,13 +57,17 @@ class Library:
         self.version = str(trt.__version__)
         self.lines: list[str] = []
         self.errors: list[str] = []
+        self.remarks: list[str] = []
+        """The verbose messages that describe an engine."""
         self._runtime_configs: list[Any] = []  # A context does not own its config, which must outlive it.
-        lines, errors = self.lines, self.errors
+        lines, errors, remarks = self.lines, self.errors, self.remarks
 
         class Logger(trt.ILogger):  # type: ignore[name-defined,misc]
             def log(self, severity: Any, message: str) -> None:
                 if severity.name != "VERBOSE":
                     lines.append(f"[{severity.name[0]}] {message}")
+                if LAYER_LIST in message[:_HEADING] or DROPPED_TARGETS in message:
+                    remarks.append(message)
                 if severity.name in ("ERROR", "INTERNAL_ERROR"):
                     errors.append(message)
 
@@ -100,6 +107,7 @@ class Library:
         """A builder config with the build options set."""
         trt = self.trt
         config = self.builder.create_builder_config()
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Only then does the layer list say anything.
         if not options.tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
         if options.workspace is not None:
@@ -147,7 +155,19 @@ class Library:
         return runtime
 
     def new_context(self, engine: Any) -> Any:
-        """An execution context, or None. RTX is told to compile kernels for a new shape at once, not later."""
+        """An execution context, or None. It leaves out the detailed NVTX ranges, which slow down each launch."""
+        context = self._create_context(engine)
+        if context is not None and engine.profiling_verbosity == self.trt.ProfilingVerbosity.DETAILED:
+            context.nvtx_verbosity = self.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
+        return context
+
+    def inspect(self, engine: Any) -> str:
+        """A loaded engine's layer list, in the format in which the builder logs it."""
+        inspector = engine.create_engine_inspector()
+        return str(inspector.get_engine_information(self.trt.LayerInformationFormat.ONELINE))
+
+    def _create_context(self, engine: Any) -> Any:
+        """RTX is told to compile kernels for a new shape at once, not later."""
         if self.target != "rtx":
             return engine.create_execution_context()
         runtime_config = engine.create_runtime_config()

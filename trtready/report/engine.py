@@ -1,0 +1,64 @@
+"""The engine that was built, and what TensorRT's layer list says of it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Arithmetic = Literal[
+    "float32",
+    "float16",
+    "bfloat16",
+    "int8",
+    "fp8",
+    "fp4",
+    "int8_weights",
+    "fp8_weights",
+    "int4_weights",
+    "fp4_weights",
+    "expanded_weights",
+    "unknown",
+]
+"""What a product really runs in. With `..._weights` it is in floating point, and dequantises the weights as it reads
+them. With `expanded_weights` another kernel writes them out in floating point on every run."""
+
+EIGHT_BIT = ("int8", "fp8")
+
+
+@dataclass
+class Kernel:
+    """One kernel of an engine."""
+
+    name: str
+    kind: Literal["attention", "product", "other"]
+    """A product is a convolution or a matrix product. An attention is a fused one, with both its products."""
+    runs_in: Arithmetic | None = None
+    """Set for a product or an attention."""
+    nodes: list[str] = field(default_factory=list)
+    """The nodes of the prepared model that it covers. A node may be spread over several kernels."""
+    outputs: list[str] = field(default_factory=list)
+    """The tensors that it writes, such as `float16[-1,512]`."""
+
+
+@dataclass
+class Engine:
+    """An engine, where it can run, and what it holds. What TensorRT did not say in a known format is None."""
+
+    builder: str
+    version: str
+    runs_on: str
+    bytes: int
+    gpu: str | None = None
+    compute_capabilities: list[int] = field(default_factory=list)
+    activation_bytes: int | None = None
+    weight_bytes: int | None = None
+    profile: int = 0
+    """The optimisation profile that takes the most activation memory. The figures below are those of its plan."""
+    kernels: int | None = None
+    fused_attentions: int | None = None
+    host_round_trips: int | None = None
+    """The places at which the GPU's work waits for a size or a condition to be copied to the host."""
+    round_trips_in_loops: int | None = None
+    """Those of them that are made on every pass of a loop."""
+    products: dict[str, int] | None = None
+    """The number of product kernels, by what they run in."""
+    layers: list[Kernel] | None = None
+    """The kernels, in running order."""
