@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.repairs.forms import check, feed
-from tests.support import assert_left_alone, model
+from tests.support import assert_left_alone, assert_same, build_faults, model, normal, prepared, run, run_parsed, write
 
 HEADS = "float16[n,2,m,32]"
 HALF = {"rtol": 2e-2, "atol": 1e-2}
@@ -59,3 +59,68 @@ def test_a_loop_that_reads_an_attention(text):
 def test_a_loop_further_from_the_attention_is_left_alone():
     proto = attending("w = Attention(q, k, v) \n r = Relu(w) \n" + loop("q", "o = Mul(z, r)"))
     assert_left_alone("loop_reads_attention", proto, feed(proto, n=2, m=4))
+
+
+STEP = "<body = step (int64 i, bool go, float[n,4] h) => (bool on, float[n,4] g) { on = Identity(go) \n g = Tanh(h) }>"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"y = Loop(three, refine, x) {STEP}",
+        f"""y = If(refine) <then_branch = a () => (float[n,4] o) {{ o = Loop(three, refine, x) {STEP} }},
+            else_branch = b () => (float[n,4] p) {{ p = Relu(x) }}>""",
+    ],
+)
+@pytest.mark.parametrize("refine", [False, True])
+def test_an_input_that_is_a_condition_keeps_its_name(text, refine):
+    proto = model(f"(float[n,4] x, bool refine) => (float[n,4] y) {{ {text} }}", three=np.int64(3))
+    given = feed(proto, n=2, refine=refine)
+    result = prepared(proto, [given])
+    assert "input_as_condition" in result.rules and not build_faults(result.path, result.profiles)
+    assert_same(run_parsed(result.path, given), run(proto, given))
+    with pytest.raises(KeyError, match="refine"):
+        run_parsed(write(proto), given)
+
+
+def test_a_computed_condition_is_left_alone():
+    text = f"(float[n,4] x, bool skip) => (float[n,4] y) {{ c = Not(skip) \n y = Loop(three, c, x) {STEP} }}"
+    assert_left_alone("input_as_condition", model(text, three=np.int64(3)))
+
+
+def in_branch(text):
+    weights = {name: normal(1, 4 * gates, 4) for name, gates in (("rnn", 1), ("gru", 3), ("lstm", 4))}
+    graph = f"""(float[m,n,4] x, bool c) => (float y) {{ first = ReduceMean(x, front) \n
+        y = If(c) <then_branch = a () => (float o) {{ {text} }}, else_branch = b () => (float p) {{ p = Relu(first) }}> }}"""
+    return model(graph, **weights, front=[0], three=np.int64(3), yes=np.True_)
+
+
+def looping(carried, results, body):
+    return f"""<body = step (int64 i, bool go, {carried}) => (bool on, {results}) {{ on = Identity(go) \n {body} }}>"""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "steps, o = RNN<hidden_size=4>(x, rnn, rnn)",
+        'steps, o = GRU<hidden_size=4, direction="reverse">(x, gru, gru)',
+        "steps, h, o = LSTM<hidden_size=4>(x, lstm, lstm)",
+        "steps, o = LSTM<hidden_size=4, clip=0.5>(x, lstm, lstm)",
+        "o, all = Loop(three, yes, first)" + looping("float h", "float g, float s", "g = Tanh(h) \n s = Relu(h)"),
+        "o, other = Loop(three, yes, first, x)"
+        + looping("float h, float u", "float g, float s", "g = Tanh(h) \n s = Relu(u)"),
+        "o = Loop(three, yes, first)"
+        + looping("float h", "float g", "u = Add(x, h) \n steps, g = GRU<hidden_size=4>(u, gru, gru, , , h)"),
+        """o, all = Scan(first, x) <num_scan_inputs = 1,
+            body = step (float h, float u) => (float g, float s) { g = Add(h, u) \n s = Relu(u) }>""",
+    ],
+)
+def test_an_unread_result_in_a_branch(text):
+    check("unread_result_in_branch", in_branch(text), c=True)
+
+
+def test_state_that_feeds_a_read_result_is_left_alone():
+    body = looping("float h", "float g, float s", "g = Tanh(h) \n s = Relu(h)")
+    proto = in_branch(f"last, all = Loop(three, yes, first) {body} \n o = ReduceSum<keepdims=0>(all, front)")
+    result = assert_left_alone("unread_result_in_branch", proto, feed(proto, n=2, m=3))
+    assert not build_faults(result.path, result.profiles)

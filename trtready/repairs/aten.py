@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
+
 from trtready.graph import Node, Value, dtypes, schemas
 from trtready.repairs.shared import fixed, known, plus, reshaped, single, size
-from trtready.repairs.shared.foreign import adaptive_average, grid_sample, group_norm, in_domains
+from trtready.repairs.shared.foreign import adaptive_average, complementary_error, grid_sample, group_norm, in_domains
 from trtready.repairs.shared.forms import check_foreign
 from trtready.repairs.shared.matrices import inverse
 from trtready.rewrite.ops import Ops
@@ -130,6 +132,18 @@ def _index_select(op: Ops, call: _Call) -> Value:
     return op.Gather(call.x, op.Reshape(call["index"], [-1]), axis=call.number("dim"))
 
 
+def _nan_to_num(op: Ops, call: _Call) -> Value:
+    """Return torch.nan_to_num. By default NaN becomes 0, and an infinity the type's last finite number."""
+    x = call.x
+    if x.dtype not in dtypes.FLOATS:
+        return x
+    largest = float(ml_dtypes.finfo(dtypes.to_numpy(x.dtype)).max)  # type: ignore[no-untyped-call]
+    tests = op.IsNaN(x), op.Equal(x, math.inf), op.Equal(x, -math.inf)
+    for test, name, default in zip(tests, ("nan", "posinf", "neginf"), (0.0, largest, -largest), strict=True):
+        x = op.Where(test, op.cast(op.scalar(call.tensor(name) or op.constant(default, x.dtype)), x.dtype), x)
+    return x
+
+
 def _plain(name: str) -> _Entry:
     return "self", lambda op, call: op.multi(name, 1, call.x)[0]
 
@@ -137,6 +151,7 @@ def _plain(name: str) -> _Entry:
 _GRID = "self grid interpolation_mode padding_mode align_corners"
 _OPERATORS: dict[str, _Entry] = {
     **{name.lower(): _plain(name) for name in ("Acosh", "Asinh", "Atanh", "Cosh", "Expm1", "Log1p", "Mish", "Sinh")},
+    **dict.fromkeys(("erfc", "special_erfc"), ("self", lambda op, call: complementary_error(op, call.x))),
     **{f"adaptive_avg_pool{axes}d": _adaptive(axes) for axes in (1, 2, 3)},
     **dict.fromkeys(("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"), (_GRID, _grid_sampler)),
     **dict.fromkeys(("inverse", "linalg_inv"), ("self", lambda op, call: inverse(op, call.x))),
@@ -154,6 +169,7 @@ _OPERATORS: dict[str, _Entry] = {
         "self weight bias",
         lambda op, call: plus(op, op.MatMul(call.x, op.Transpose(call["weight"])), call.tensor("bias")),
     ),
+    "nan_to_num": ("self nan posinf neginf", _nan_to_num),
     "pixel_shuffle": (
         "self upscale_factor",
         lambda op, call: op.DepthToSpace(call.x, blocksize=call.number("upscale_factor"), mode="CRD"),
@@ -175,7 +191,7 @@ def aten_fallback(node: Node, op: Ops) -> Value:
     """PyTorch's exporter fell back to an ATen operator, which no runtime has. Standard operators replace it.
 
     Known are layer_norm, group_norm, grid_sampler, adaptive_avg_pool, linear, embedding, index_select, pixel_shuffle,
-    roll, triu, tril, cumsum, cumprod, inverse, atan2, and common activations and functions of one tensor.
+    roll, triu, tril, cumsum, cumprod, inverse, atan2, nan_to_num, and common activations and functions of one tensor.
     """
     check_foreign(node)
     name = node.attrs.get("operator", schemas.split(node.op)[1]).removeprefix("aten::")

@@ -1,9 +1,10 @@
 """Ways around the faults of TensorRT's builder. None changes a value."""
 
-from trtready.graph import Graph, Node, Value
+from trtready.graph import Graph, Model, Node, Value, dtypes
 from trtready.graph.clone import copy_graph
+from trtready.graph.walk import reads, upstream
 from trtready.rewrite.ops import Ops
-from trtready.rewrite.rule import Phase, rule
+from trtready.rewrite.rule import Phase, model_rule, rule
 from trtready.target import builder_faults
 
 
@@ -25,3 +26,55 @@ def loop_reads_attention(node: Node, op: Ops) -> list[Value]:
     known = {value: op.Max(value, value) for value in builder_faults.results_of_attention(node)}
     body: Graph = node.attrs["body"]
     return op.redo(node, [value and known.get(value, value) for value in node.inputs], body=copy_graph(body, known))
+
+
+@rule(builder_faults.input_as_condition, kind="exact", phase=Phase.TYPES)
+def input_as_condition(node: Node, op: Ops) -> list[Value]:
+    """An input is a Loop's condition, and TensorRT's parser would rename it. The Loop reads `And(c, c)` instead."""
+    return op.redo(node, [node.optional(0), op.And(node[1], node[1]), *node.inputs[2:]])
+
+
+@model_rule(kind="exact", phase=Phase.SIZES)
+def unread_result_in_branch(model: Model, op: Ops) -> None:
+    """In a branch, nothing reads a loop's result or a recurrent layer's steps, which TensorRT for RTX fails on.
+
+    The result that is read passes through a Where, which would give the unread one's sum if that were below itself.
+    """
+    if op.settings.target.name != "rtx":
+        return
+    branches = [graph for node in model.graph.walk() if node.op == "If" for graph in node.subgraphs]
+    with op.editor() as edit:
+        for node in dict.fromkeys(inner for graph in branches for inner in graph.walk()):
+            unread = _dead_results(node)
+            read = next((value for value in node.outputs if value.consumers()), None) if unread else None
+            if read is None:
+                continue
+            place, tied = edit.after(read), read
+            for value in unread:
+                total = place.add("ReduceSum", place.add("Cast", value, to=dtypes.FLOAT), keepdims=0)
+                tied = place.add(
+                    "Where", place.add("Less", total, total), place.add("Cast", total, to=read.dtype), tied
+                )
+            edit.reroute(read, tied)
+            op.record(node)
+
+
+def _dead_results(node: Node) -> list[Value]:
+    """Return the unread outputs for whose sake alone a loop or a recurrent layer computes something."""
+    if node.op in ("GRU", "LSTM", "RNN"):
+        return [] if node.uses_output(0) else [node.output]
+    if node.op not in ("Loop", "Scan") or any(value.container for value in node.outputs):
+        return []
+    body: Graph = node.attrs["body"]
+    if node.op == "Loop":
+        states, results, needed = body.inputs[2:], body.outputs[1:], body.outputs[:1]
+    else:
+        states, results, needed = body.inputs[: -node.attrs["num_scan_inputs"]], body.outputs, []
+    live: set[int] = set()
+    found = {index for index in range(len(node.outputs)) if node.uses_output(index)}
+    while found - live:
+        live |= found
+        needed += [results[index] for index in found]
+        used = {*needed, *(value for inner in upstream(needed, within=body) for value in reads(inner))}
+        found = {index for index, state in enumerate(states) if state in used}
+    return [value for index, value in enumerate(node.outputs) if index not in live]

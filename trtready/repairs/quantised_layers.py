@@ -16,6 +16,11 @@ _BETWEEN = (
     "QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul "
     "QLinearReduceMean QLinearSigmoid QLinearSoftmax QLinearWhere"
 )
+_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3], np.float32) / 12
+_NF4_BELOW = (-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0)
+_NF4_ABOVE = (0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0)
+_BNB_LEVELS = np.array([(*_FP4, *-_FP4), (*_NF4_BELOW, *_NF4_ABOVE)], np.float32)
+"""By `quant_type`, what each of bitsandbytes' 16 codes stands for, as a share of its block's largest weight."""
 
 
 @rule(microsoft(_BETWEEN + " QuantizeLinear DequantizeLinear"), kind="rounding", phase=Phase.MEND)
@@ -111,14 +116,15 @@ def packed_weights(node: Node, op: Ops) -> Value:
     check_foreign(node)
     x, attrs, (_, _, _, zeros, groups, bias) = node[0], node.attrs, operands(node, 6)
     bits, block, depth, width = attrs.get("bits", 4), attrs["block_size"], attrs["K"], attrs["N"]
-    if groups is not None or attrs.get("weight_prepacked") or bits not in (2, 4, 8) or node[1].tensor is None:
+    weights = op.force(node[1])
+    if groups is not None or attrs.get("weight_prepacked") or bits not in (2, 4, 8) or weights.tensor is None:
         raise Decline("its weights are reordered, not constant, or not of 2, 4 or 8 bits")
     blocks = -(-depth // block)
     dtype, shape = dtypes.INT8 if bits == 8 else dtypes.INT4, (blocks * block, width)
     scales = known(op, node[2], "scales")
-    if node[1].dtype != dtypes.UINT8:
+    if weights.dtype != dtypes.UINT8:
         raise ShapeError("has weights that are not packed into uint8")
-    if scales.size != width * blocks or node[1].tensor.size * 8 != width * blocks * block * bits:
+    if scales.size != width * blocks or weights.tensor.size * 8 != width * blocks * block * bits:
         raise ShapeError(f"has weights or scales that do not fit K={depth}, N={width} and its blocks")
     scales = scales.reshape(width, blocks)
 
@@ -131,7 +137,7 @@ def packed_weights(node: Node, op: Ops) -> Value:
     steps = op.constant(np.where(scales == 0, 1, np.abs(scales)).T, node[2].dtype)
     x = op.Pad(x, [0, blocks * block - depth], None, [-1])
     result = op.MatMul(
-        x, op.DequantizeLinear(derived(op, node[1], dtype, shape, turned), steps, axis=0, block_size=block)
+        x, op.DequantizeLinear(derived(op, weights, dtype, shape, turned), steps, axis=0, block_size=block)
     )
     offsets = np.minimum(scales, 0) + (0 if zeros is None else _offsets(op, zeros, scales, bits))
     if offsets.any():  # An offset moves the result by the sum of its block of the input.
@@ -144,7 +150,7 @@ def packed_weights(node: Node, op: Ops) -> Value:
 def packed_table(node: Node, op: Ops) -> Value:
     """ONNX Runtime's GatherBlockQuantized becomes a Gather from a table that is dequantised in blocks."""
     check_foreign(node)
-    table, scales, zeros, attrs = node[0], node[2], node.optional(3), node.attrs
+    table, scales, zeros, attrs = op.force(node[0]), node[2], node.optional(3), node.attrs
     axis, block, bits = attrs.get("quantize_axis", 1), attrs.get("block_size", 128), attrs.get("bits", 4)
     if table.dtype != dtypes.UINT8:
         real = op.DequantizeLinear(table, scales, zeros, axis=axis % table.rank, block_size=block)
@@ -161,3 +167,26 @@ def packed_table(node: Node, op: Ops) -> Value:
     if zeros is None:
         return result
     return op.Sub(result, spread(op.constant(_offsets(op, zeros, known(op, scales, "scales"), bits), scales.dtype)))
+
+
+@rule(microsoft("MatMulBnb4"), kind="rounding", phase=Phase.MEND)
+def bitsandbytes_weights(node: Node, op: Ops) -> Value:
+    """ONNX Runtime's MatMulBnb4 becomes a MatMul. TensorRT has neither NF4 nor this FP4, so the weights are decoded."""
+    check_foreign(node)
+    attrs, codes, peaks = node.attrs, op.force(node[1]), known(op, node[2], "scales").astype(np.float32).reshape(-1)
+    rows, columns, block = attrs["N"], attrs["K"], attrs["block_size"]
+    if codes.tensor is None or attrs["quant_type"] not in (0, 1):
+        raise Decline("its weights are not constant, or neither FP4 nor NF4")
+    if not attrs.get("transB", 1):
+        raise Decline("it has transB=0, which is for training, and which ONNX Runtime does not compute as defined")
+    count = rows * columns
+    if codes.dtype != dtypes.UINT8 or codes.tensor.size != -(-count // 2) or peaks.size != -(-count // block):
+        raise ShapeError(f"has weights or scales that do not fit K={columns}, N={rows} and its blocks")
+
+    def decoded(packed: Array) -> Array:
+        indices = np.stack([packed >> 4, packed & 15], -1).reshape(-1)[:count]
+        weights = _BNB_LEVELS[attrs["quant_type"]][indices] * np.repeat(peaks, min(block, count))[:count]
+        return np.transpose(weights.reshape(rows, columns))
+
+    op.note("TensorRT lacks bitsandbytes' 4-bit formats, so those weights are stored as floats, and take more room.")
+    return op.MatMul(node[0], derived(op, codes, node[0].dtype, (columns, rows), decoded))

@@ -113,11 +113,20 @@ class Driver:
         return list(self._place(node))
 
     def inline(self, graph: Graph, known: dict[Value, Value]) -> list[Value]:
-        """Place copies of a graph's nodes, and return its outputs. `known` maps its values to those to read."""
+        """Place copies of a graph's nodes, and return its outputs. `known` maps its values to those to read.
+
+        All are copied before the first is placed, so that each is examined with its readers in sight.
+        """
+        copy = Graph()
         for node in graph.nodes:
             if node.alive:
-                known.update(zip(node.outputs, self.emit(copy_node(node, known)), strict=False))
-        return [known.get(value, value) for value in graph.outputs]
+                copy.nodes.append(copy_node(node, known))
+                known.update(zip(node.outputs, copy.nodes[-1].outputs, strict=True))
+        copy.exit.set_inputs(known.get(value, value) for value in graph.outputs)
+        for node in copy.nodes:
+            self.emit(node)
+        copy.exit.alive = False
+        return copy.outputs
 
     def expand(self, body: Graph) -> list[Value]:
         """Place the nodes of a function body, which nothing else owns."""

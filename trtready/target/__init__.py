@@ -9,6 +9,7 @@ from functools import cache
 from trtready.errors import BUGS, internal_fault
 from trtready.graph import Node, UnknownRank, is_invalid
 from trtready.target import (
+    blocks,
     builder_faults,
     control,
     layers,
@@ -22,7 +23,19 @@ from trtready.target import (
 )
 from trtready.target.limit import ANY, Limit, limits_in
 
-FAMILIES = (builder_faults, control, layers, operands, operators, parse_check, quantisation, selection, types, windows)
+FAMILIES = (
+    blocks,
+    builder_faults,
+    control,
+    layers,
+    operands,
+    operators,
+    parse_check,
+    quantisation,
+    selection,
+    types,
+    windows,
+)
 """The modules that declare limits. A node's blockers are listed in this order, and within a module as written."""
 
 

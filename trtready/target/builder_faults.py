@@ -36,3 +36,10 @@ def loop_reads_attention(node: Node) -> bool:
 def results_of_attention(loop: Node) -> list[Value]:
     """Return the values that the loop reads and an Attention has made."""
     return [value for value in dict.fromkeys(reads(loop)) if _source(value).made_by("Attention")]
+
+
+@limit("Loop", silent=True, hint="Put any operator between the input and the Loop in the export.")
+def input_as_condition(node: Node) -> bool:
+    """TensorRT's parser renames an input that is a Loop's condition, so the engine has no input of that name."""
+    condition = node.optional(1)
+    return condition is not None and condition.node is None and condition.tensor is None and not condition.depth

@@ -5,6 +5,12 @@ from trtready.repairs.shared import fixed, single, size, trailing
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline
 
+_ERFC_TAIL = (
+    0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807,
+    -0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223,
+)  # fmt: skip
+"""Numerical Recipes' fit of `log(erfc(x) / t) + x * x` in `t = 2 / (2 + x)`, highest power first."""
+
 
 def in_domains(domains: str, names: str) -> str:
     """Return operator names for a rule. "." is the default domain, where exporters often leave foreign operators."""
@@ -53,3 +59,17 @@ def adaptive_average(op: Ops, x: Value, counts: Value, axes: int) -> Value:
         averaged = op.MatMul(op.Transpose(result, perm=order), op.Div(member, op.ReduceSum(member, [0])))
         result = op.Transpose(averaged, perm=[order.index(index) for index in range(x.rank)])
     return op.cast(result, x.dtype)
+
+
+def complementary_error(op: Ops, x: Value) -> Value:
+    """Return erfc. Far out, `1 - erf(x)` would round to 0, so from 1 on a fit of the tail takes over."""
+    if x.dtype not in dtypes.FLOATS:
+        raise Decline("its operand is not a tensor of floats")
+    wide = op.cast(x, dtypes.FLOAT)
+    far = op.Max(wide, 1)
+    t = op.Div(2, op.Add(far, 2))
+    fit = op.constant(_ERFC_TAIL[0])
+    for coefficient in _ERFC_TAIL[1:]:
+        fit = op.Add(op.Mul(fit, t), coefficient)
+    tail = op.Mul(t, op.Exp(op.Sub(fit, op.Mul(far, far))))
+    return op.cast(op.Where(op.Greater(wide, 1), tail, op.Sub(1, op.Erf(wide))), x.dtype)

@@ -29,6 +29,7 @@ _FORMS_BY_GROUP = {
     "MMCVModulatedDeformConv2d": "4 4 4 4",
     "MMCVMultiScaleDeformableAttention": "4 2 1 6 5",
     "MMCVRoiAlign": "4 2; output_height output_width",
+    "MatMulBnb4": "1+ 1+ 1+; K N block_size quant_type",
     "MatMulIntegerToFloat": "1+ 1+ * *",
     "MatMulNBits": "1+ 1+ *; K N block_size",
     "MultiHeadAttention": "3-5 3-5? 3-4? 1? 1+? *? 4? 4?; num_heads",
