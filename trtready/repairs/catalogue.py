@@ -16,6 +16,7 @@ from trtready.repairs import (
     classical,
     convolutions,
     detection,
+    experts,
     files,
     float64,
     fourier,
@@ -34,6 +35,7 @@ from trtready.repairs import (
     scatters,
     selection,
     sizes,
+    support_vectors,
     trees,
     types,
 )
@@ -53,6 +55,7 @@ FAMILIES: Mapping[str, ModuleType] = {
     "classical": classical,
     "convolutions": convolutions,
     "detection": detection,
+    "experts": experts,
     "files": files,
     "float64": float64,
     "fourier": fourier,
@@ -75,6 +78,7 @@ FAMILIES: Mapping[str, ModuleType] = {
     "selection": selection,
     "sequences": sequences,
     "sizes": sizes,
+    "support_vectors": support_vectors,
     "trees": trees,
     "types": types,
 }

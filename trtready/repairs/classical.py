@@ -9,6 +9,7 @@ from trtready.repairs.shared.scores import (
     features,
     labels,
     required,
+    rows,
     table,
     transformed,
     transformed_targets,
@@ -103,46 +104,13 @@ def linear_model(node: Node, op: Ops) -> Value | list[Value]:
     """A linear classifier or regressor becomes a Gemm, with its transform and its choice of label."""
     x, intercepts = features(op, node[0]), table(node, "intercepts", default=[0.0])
     classifies, transform = node.op.endswith("Classifier"), node.attrs.get("post_transform", "NONE")
-    weights = _rows(node, "coefficients", len(intercepts) if classifies else node.attrs.get("targets", 1))
+    weights = rows(node, "coefficients", len(intercepts) if classifies else node.attrs.get("targets", 1))
     scores = op.Gemm(x, op.constant(weights, dtypes.FLOAT), op.constant(intercepts, dtypes.FLOAT), transB=1)
     if not classifies:
         return transformed_targets(op, scores, len(weights), transform)
     if len(weights) == 1:
         raise Decline("it has one row of coefficients for two classes, which runtimes read differently")
     return [op.Gather(labels(node, op), op.ArgMax(scores, axis=1, keepdims=0)), transformed(op, scores, transform)]
-
-
-def _rows(node: Node, name: str, count: int) -> np.ndarray:
-    """Return a flat attribute as a matrix of `count` rows."""
-    flat = table(node, name)
-    if count < 1 or not flat.size or flat.size % count:
-        raise ShapeError(f"has {flat.size} numbers in its attribute {name!r}, for {count} rows")
-    return flat.reshape(count, -1)
-
-
-@rule(classical("SVMRegressor"), kind="rounding", phase=Phase.MEND)
-def support_vector_regressor(node: Node, op: Ops) -> Value:
-    """A support vector regressor, or one-class detector, becomes its kernel and a weighted sum."""
-    x, attrs = features(op, node[0]), node.attrs
-    if attrs.get("n_supports"):
-        vectors = _rows(node, "support_vectors", attrs["n_supports"]).astype(np.float32)
-        parameters = attrs.get("kernel_params") or (0.0, 0.0, 0.0)
-        if len(parameters) != 3:
-            raise ShapeError(f"has {len(parameters)} kernel parameters, and takes 3")
-        gamma, shift, degree = parameters
-        match attrs.get("kernel_type", "LINEAR"):
-            case "RBF":
-                x = op.Exp(op.Mul(op.ReduceSumSquare(op.Sub(op.Unsqueeze(x, [1]), vectors), [2], keepdims=0), -gamma))
-            case "POLY":
-                x = op.Pow(op.Add(op.Mul(op.MatMul(x, vectors.T), gamma), shift), degree)
-            case "SIGMOID":
-                x = op.Tanh(op.Add(op.Mul(op.MatMul(x, vectors.T), gamma), shift))
-            case _:
-                x = op.MatMul(x, vectors.T)
-    scores = op.Add(
-        op.MatMul(x, op.constant(table(node, "coefficients")[:, None], dtypes.FLOAT)), required(node, "rho")[0]
-    )
-    return op.Where(op.Greater(scores, 0), 1.0, -1.0) if attrs.get("one_class") else scores
 
 
 @rule("TfIdfVectorizer", kind="rounding")

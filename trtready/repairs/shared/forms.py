@@ -32,6 +32,7 @@ _FORMS_BY_GROUP = {
     "MatMulBnb4": "1+ 1+ 1+; K N block_size quant_type",
     "MatMulIntegerToFloat": "1+ 1+ * *",
     "MatMulNBits": "1+ 1+ *; K N block_size",
+    "MoE": "2-3 2 3 2? 3 2? 3? 2?",
     "MultiHeadAttention": "3-5 3-5? 3-4? 1? 1+? *? 4? 4?; num_heads",
     "NonMaxSuppression": "* *; iou_threshold",
     "ParametricSoftplus ScaledTanh": "*; alpha beta",
@@ -41,6 +42,7 @@ _FORMS_BY_GROUP = {
     "QLinearConcat": "* *? * *",
     "QLinearReduceMean": "* *; axes",
     "QLinearSoftmax": "* *; opset",
+    "QMoE": "2-3 2 3 2-3? 2? 3 2-3? 2? 3? 2-3? 2? 2-3? 2-3? 2-3? 2?",
     "RotaryEmbedding": "3-4 * 2 2",
     "TRTBicubicInterpolate": "4; scale_factor",
 }
@@ -55,6 +57,8 @@ _KINDS_BY_GROUP = {
     "opset output_height output_width quantize_axis sampling_ratio grid_sampler.padding_mode": "integer",
     "align_corners alpha beta epsilon iou_threshold mask_filter_value scale softcap spatial_scale": "number",
     "activation_params axes border qkv_hidden_sizes scale_factor Crop.scale ImageScaler.bias": "list",
+    "k expert_weight_bits fc1_expert_weight_bits fc2_expert_weight_bits fc3_expert_weight_bits": "integer",
+    "activation_alpha activation_beta swiglu_limit": "number",
     "metric operator GridSample.mode GridSample.padding_mode": "text",
 }
 """The kind of value in each attribute. Where operators differ in it, the name is given as `Operator.attribute`."""

@@ -33,6 +33,14 @@ def table(node: Node, *names: str, default: Any = ()) -> Array:
     return content.numpy() if isinstance(content, Tensor) else np.asarray(content)
 
 
+def rows(node: Node, name: str, count: int) -> Array:
+    """Return a flat attribute as a float32 matrix of `count` rows."""
+    flat = table(node, name)
+    if count < 1 or not flat.size or flat.size % count:
+        raise ShapeError(f"has {flat.size} numbers in its attribute {name!r}, for {count} rows")
+    return flat.reshape(count, -1).astype(np.float32)
+
+
 def features(op: Ops, x: Value, dtype: int = dtypes.FLOAT) -> Value:
     """Return the input as a matrix with one row for each sample."""
     return op.cast(op.Unsqueeze(x, [0]) if x.rank == 1 else x, dtype)
