@@ -87,6 +87,17 @@ def build_faults(path, profiles):
     return builder().parse(path).faults or builder().build(profiles).faults
 
 
+def built(path, profiles=()):
+    """The real builder's engine, with what its layer list says. None if TensorRT refuses the model."""
+    return None if builder().parse(path).faults else builder().build(list(profiles)).engine
+
+
+def saved(graph):
+    path = Path(_FOLDER.name, f"{next(_COUNT)}.onnx")
+    save(graph, path)
+    return path
+
+
 def run_parsed(path, feed):
     """What TensorRT's parser made of the file, read back and run on the CPU."""
     assert not builder().parse(path).faults
@@ -120,9 +131,7 @@ def prepared(proto, feeds=(), target="rtx", **options):
     settings = Options(**options)
     given = [Feed("given", {name: np.asarray(array) for name, array in feed.items()}, real=True) for feed in feeds]
     work = prepare_graph(Source(proto, None), settings, make_target(target, settings), given)
-    path = Path(_FOLDER.name, f"{next(_COUNT)}.onnx")
-    save(work.model, path)
-    return Prepared(work, path)
+    return Prepared(work, saved(work.model))
 
 
 def folded(proto, feeds=()):
@@ -130,9 +139,7 @@ def folded(proto, feeds=()):
     shapes = [{name: list(np.shape(array)) for name, array in feed.items()} for feed in feeds]
     work = fold_graph(Source(proto, None), Options(), shapes, Settings(Target("rtx"), rules=()))
     work.model.opsets[""] = opset_to_save(work.model)
-    path = Path(_FOLDER.name, f"{next(_COUNT)}.onnx")
-    save(work.model, path)
-    return Prepared(work, path)
+    return Prepared(work, saved(work.model))
 
 
 def same(got, want, rtol=1e-4, atol=1e-5):

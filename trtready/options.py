@@ -165,7 +165,8 @@ class Options:
         metadata=_spec("Bound for a size computed from data, where the builder needs one.", "graph", whole(1), "N"),
     )
     skip_rule: Sequence[str] = field(
-        default=(), metadata=_spec("Switch off a repair by name.", "graph", text, "RULE", many=True)
+        default=(),
+        metadata=_spec("Switch off a repair or a rewrite for speed by name.", "graph", text, "RULE", many=True),
     )
     precision: str | None = field(
         default=None,
@@ -185,6 +186,10 @@ class Options:
         metadata=_spec(
             "Keep nodes in float32 whose name or operator matches this glob.", "graph", text, "PATTERN", many=True
         ),
+    )
+    tune: bool = field(
+        default=False,
+        metadata=_spec("Build with and without each rewrite that trades costs, and keep the best.", "graph", switch),
     )
     build: bool = field(default=True, metadata=_spec("Do not build an engine.", "engine", switch))
     verify: bool = field(default=True, metadata=_spec("Do not compare outputs.", "checks", switch))

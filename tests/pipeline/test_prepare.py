@@ -11,6 +11,7 @@ from trtready.backends.tensorrt.faults import Fault
 from trtready.pipeline.blame import blame
 from trtready.repairs.catalogue import all_rules
 from trtready.report.codec import read_report
+from trtready.speed.catalogue import RULES as SPEED_RULES
 from trtready.target import limits
 
 UNKNOWN = """(float[n,4] x) => (float[n,4] y) { h = Relu(x) \n [first] a = ext.Pool(h) \n [second] b = ext.Pool(a)
@@ -121,7 +122,7 @@ def test_verify_notices_files_that_do_not_belong(prepare, tmp_path):
 
 
 def test_every_rule_has_a_page():
-    assert [rule.name for rule in trtready.rules()] == list(all_rules())
+    assert [rule.name for rule in trtready.rules()] == [*all_rules(), *SPEED_RULES]
     assert not [rule.name for rule in trtready.rules() if not rule.summary.endswith(".")]
 
 

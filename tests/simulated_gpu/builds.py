@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtready.backends.tensorrt.compat import type_name
+from trtready.backends.tensorrt.layers import LAYER_LIST
 
 from .state import SimulatedGpu
 
@@ -42,6 +43,8 @@ class Record:
     """The parser's network as an ONNX model, if it can be read back."""
     half_tensors: set
     """The float16 tensors of that network, which it holds in float32."""
+    layer_list: str
+    """As the builder logged it."""
 
 
 def patch(trt):
@@ -61,18 +64,33 @@ def patch(trt):
 
         setattr(owner, method, watched)
 
-    def built(plan, builder, network, config):
+    real_build = trt.Builder.build_serialized_network
+
+    def build(builder, network, config):
+        logger, lists = builder.logger, [""]
+        real_log = logger.log
+
+        def log(severity, message):
+            lists.extend([message] * (LAYER_LIST in message[:40]))
+            real_log(severity, message)
+
+        logger.log = log
+        try:
+            plan = real_build(builder, network, config)
+        finally:
+            del logger.log
         if plan is not None:
-            _record(trt, plan, builder, network, config, **last)
+            _record(trt, plan, builder, network, config, lists[-1], **last)
+        return plan
 
     watch(trt.OnnxParser, "parse_from_file", lambda _, parser, path: last.update(source=Path(os.fsdecode(path))))
     watch(trt.OnnxParser, "parse", lambda _, parser, content: last.update(source=bytes(content)))
     watch(trt.Builder, "create_builder_config", lambda *_: last.update(profiles=[]))
     watch(trt.IBuilderConfig, "add_optimization_profile", lambda _, config, profile: last["profiles"].append(profile))
-    watch(trt.Builder, "build_serialized_network", built)
+    trt.Builder.build_serialized_network = build
 
 
-def _record(trt, plan, builder, network, config, source, profiles):
+def _record(trt, plan, builder, network, config, layer_list, source, profiles):
     gpu = SimulatedGpu.of_this_process()
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     ranges = [{tensor.name: _range(tensor, profile) for tensor in inputs} for profile in profiles or [None]]
@@ -83,7 +101,9 @@ def _record(trt, plan, builder, network, config, source, profiles):
         ports[tensor.name] = _port(tensor, list(tensor.shape), False, sized_by_data=late)
     tf32 = config.get_flag(trt.BuilderFlag.TF32)
     delivered = isinstance(source, Path) and source.name == "model.onnx"
-    record = Record(ports, ranges, tf32, delivered, _with_weights(source), *_read_back(trt, builder, network))
+    record = Record(
+        ports, ranges, tf32, delivered, _with_weights(source), *_read_back(trt, builder, network), layer_list
+    )
     file = gpu.record_of(bytes(plan))
     if delivered or not file.exists():
         file.write_bytes(pickle.dumps(record))

@@ -8,9 +8,12 @@ import pickle
 import signal
 import traceback
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import tensorrt_rtx as trt
+
+from trtready.backends.tensorrt.layers import kernels_in
 
 from .state import SimulatedGpu
 
@@ -107,6 +110,15 @@ class Engine:
 
         return Kernels(self._record, self._settings)
 
+    @functools.cached_property
+    def _operators(self):
+        import onnx
+
+        return {node.op_type for node in onnx.load_from_string(self._record.model).graph.node}
+
+    def create_engine_inspector(self):
+        return SimpleNamespace(get_engine_information=lambda layout: self._record.layer_list)
+
     def __iter__(self):
         return iter(self._ports)
 
@@ -163,6 +175,7 @@ class Context:
         self._addresses, self._allocators = {}, {}
         self._work = Work(self._run_on_stream)  # A CUDA graph may call it later.
         self._stream, self._succeeded = 0, True
+        self.profiler = None
 
     @property
     def _ranges(self):
@@ -237,11 +250,22 @@ class Context:
             gpu.log("run", engine=engine._key, delivered=engine._record.delivered, profile=profile, shapes=shapes)
         _fail_as_planted(engine._failure)
         outputs = self._compute(inputs)
-        exec(engine._fault, {"np": np, "inputs": inputs, "outputs": outputs, "ranges": self._ranges})
+        names = {"np": np, "inputs": inputs, "outputs": outputs, "ranges": self._ranges}
+        names |= {"milliseconds": engine._settings.engine_ms, "operators": engine._fault and engine._operators}
+        exec(engine._fault, names)
         for name, value in outputs.items():
             self._write_output(name, np.asarray(value, self._ports[name].numpy_type))
-        clock.value += engine._settings.engine_ms
+        clock.value += names["milliseconds"]
+        if self.profiler:
+            self._report_layers(names["milliseconds"])
         return True
+
+    def _report_layers(self, milliseconds):
+        """Share the run's time evenly among the kernels, those of other profiles too."""
+        assert isinstance(self.profiler, trt.IProfiler)
+        kernels = kernels_in(self.engine._record.layer_list)
+        for kernel in kernels:
+            self.profiler.report_layer_time(kernel.name, milliseconds / len(kernels))
 
     def _compute(self, inputs):
         kernels = self.engine._kernels

@@ -42,7 +42,8 @@ class Settings:
     """The same for a run of the CUDA provider."""
 
     fault: str = ""
-    """Python statements to run after each run. They see `np`, `inputs` and `ranges`, and change `outputs`."""
+    """Python statements to run after each run. They see `np`, `inputs`, `ranges` and the model's `operators`, and
+    change `outputs` or the run's `milliseconds`."""
     failure: str = ""
     """The engine does not `load`, fails to `run`, or does one of the other `FAILURES`."""
     all_engines: bool = False

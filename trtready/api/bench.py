@@ -16,6 +16,7 @@ from trtready.inputs.selection import select
 from trtready.inputs.signature import Signature
 from trtready.option_values import range_texts
 from trtready.options import BenchOptions, Options, StrPath
+from trtready.render.html import to_html
 from trtready.report import SCHEMA_VERSION, Report
 from trtready.report.codec import read_report
 from trtready.report.timing import Benchmark, BenchResult
@@ -32,10 +33,12 @@ def bench(
     baseline: StrPath | None = None,
     max_regression: str | float | None = None,
     duration: float = TRTEXEC.seconds,
+    profile_layers: bool = False,
     **keywords: Unpack[BenchOptions],
 ) -> BenchResult:
     """Time the engine at each shape asked for. For a folder, time its model on the CUDA provider too.
 
+    `profile_layers` also times each kernel, and adds those times to the table in a folder's `report.html`.
     Plugins and version-compatible plans run code, so they are loaded only when asked for here, never from a report.
     """
     if unknown := keywords.keys() - BenchOptions.__optional_keys__:
@@ -66,13 +69,36 @@ def bench(
         feeds, notes = _feeds(interface, options, sizes, report, before), []
     model = engine.with_name("model.onnx")
     serialised = SerialisedModel.read(model) if report and model.is_file() else None
-    after = benchmark_engine(here, engine, serialised, feeds, options, replace(TRTEXEC, seconds=duration))
+    method = replace(TRTEXEC, seconds=duration)
+    after = benchmark_engine(here, engine, serialised, feeds, options, method, profile_layers)
     after.notes += notes
+    if report and profile_layers:
+        _name_the_users_nodes(after, report)
+        after.notes += _show_in_the_page(after, report, engine.with_name("report.html"))
 
     if before and before.device != after.device:
         after.notes.append(f"The baseline was timed on another card: {before.device}.")
     changes = regression.compare(before, after, allowed) if before else []
     return BenchResult(SCHEMA_VERSION, str(path), after, changes)
+
+
+def _name_the_users_nodes(benchmark: Benchmark, report: Report) -> None:
+    """The report lists one profile's kernels. Another's are known by the nodes that they cover."""
+    kernels = (report.engine and report.engine.layers) or []
+    origins = {tuple(kernel.nodes): kernel.origins for kernel in kernels if kernel.origins}
+    for layer in (layer for point in benchmark.points for layer in point.layers):
+        layer.nodes = origins.get(tuple(layer.nodes), layer.nodes)
+
+
+def _show_in_the_page(benchmark: Benchmark, report: Report, page: Path) -> list[str]:
+    """Write the result's own page again, with the kernels' times. Return a note if that is not possible."""
+    if page.name not in report.files or page.is_symlink():
+        return []
+    try:
+        page.write_text(to_html(report, benchmark.points), encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        return [f"The kernels' times are not in {page}: {error.strerror}."]
+    return []
 
 
 def _feeds(

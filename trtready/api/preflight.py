@@ -14,6 +14,8 @@ def preflight(options: Options, target: Product | None) -> None:
     check_triton(target or ("rtx" if options.target == "rtx" else "tensorrt"), options)
     if options.require_gpu and not options.build:
         raise InputError("--require-gpu needs an engine to run: drop it, or drop --no-build")
+    if options.tune and not options.build:
+        raise InputError("--tune compares engines: drop it, or drop --no-build")
     if options.data_loader_func_name and not options.data_loader_script:
         raise InputError("--data-loader-func-name needs --data-loader-script")
     check_syntax(options)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from trtready.errors import InputError, choices
 from trtready.repairs.catalogue import all_rules
 from trtready.report.findings import Fidelity
+from trtready.speed.catalogue import RULES as SPEED_RULES
 from trtready.target.limit import ANY
 
 
@@ -19,8 +20,8 @@ class RuleInfo:
 
 
 def rules(name: str | None = None) -> list[RuleInfo]:
-    """Every repair, or the one with this name."""
-    known = all_rules()
+    """Every repair and rewrite for speed, or the one with this name."""
+    known = all_rules() | SPEED_RULES
     if name is not None and name not in known:
         raise InputError(f"no rule {name!r}: {choices(name, known)}")
     found = []

@@ -18,8 +18,10 @@ from trtready.backends.machine import Product
 from trtready.backends.onnxruntime import nodes_on_cpu, open_session
 from trtready.backends.tensorrt.compat import RENAMED
 from trtready.backends.tensorrt.engine import Feed, LoadedEngine
+from trtready.backends.tensorrt.layers import kernels_in
 from trtready.errors import OutOfMemory
 from trtready.options import Options
+from trtready.report.timing import LayerTime
 from trtready.serialised import SerialisedModel
 
 if TYPE_CHECKING:
@@ -215,6 +217,24 @@ def time_engine(target: Product, path: Path, options: Options, feed: Feed, metho
     samples = harness.time(graph or bound.enqueue, method)
     samples.cuda_graph = graph is not None
     return samples
+
+
+def time_layers(target: Product, path: Path, options: Options, feed: Feed, method: Method) -> list[LayerTime]:
+    """Return each layer's mean time in a run. The profiler waits for every layer, so this is a pass of its own."""
+    harness = _Harness()
+    loaded = LoadedEngine(target, path, options)
+    bound = _BoundEngine(loaded, loaded.interface.named(feed), harness)
+    _repeat(bound.enqueue, harness.stream, method.warm_up, 1, time.perf_counter)
+    totals: dict[str, float] = {}
+
+    class Profiler(loaded.library.trt.IProfiler):  # type: ignore[name-defined,misc]
+        def report_layer_time(self, layer_name: str, ms: float) -> None:
+            totals[layer_name] = totals.get(layer_name, 0) + ms
+
+    bound.context.profiler = profiler = Profiler()  # noqa: F841 - It must outlive the runs.
+    runs = len(_repeat(bound.enqueue, harness.stream, method.seconds, method.runs, time.perf_counter).compute)
+    nodes = {kernel.name: kernel.nodes for kernel in kernels_in(loaded.library.inspect(loaded.engine))}
+    return [LayerTime(name, total / runs, nodes.get(name, [])) for name, total in totals.items()]
 
 
 def time_cuda_provider(model: SerialisedModel, tf32: bool, feed: Feed, method: Method) -> tuple[Samples, list[str]]:

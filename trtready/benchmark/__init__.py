@@ -1,12 +1,13 @@
 """Latency and throughput: of an engine against the CUDA provider, or of the prepared model on the CPU."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from trtready.backends import timing
 from trtready.backends.child import Child, ChildError
-from trtready.backends.machine import Machine, on_device
+from trtready.backends.machine import Machine, Product, on_device
 from trtready.backends.onnxruntime import RunError, Runtime
 from trtready.backends.tensorrt.engine import Feed
 from trtready.benchmark.statistics import point, summarise
@@ -17,6 +18,7 @@ from trtready.report.state import FIRST_TOKEN, NEXT_TOKEN
 from trtready.report.timing import Benchmark, Timing
 from trtready.serialised import SerialisedModel
 
+T = TypeVar("T")
 TRTEXEC = timing.Method()
 CPU_SECONDS = 0.05
 
@@ -32,6 +34,7 @@ def benchmark_engine(
     feeds: Mapping[str, Feed],
     options: Options,
     method: timing.Method = TRTEXEC,
+    profile_layers: bool = False,
 ) -> Benchmark:
     """Time one point for each labelled feed. Each runtime has the GPU to itself, in a process of its own."""
     if machine.gpu is None:
@@ -42,17 +45,24 @@ def benchmark_engine(
         str(machine.gpu),
         on_gpu=True,
     )
-    for label, feed in feeds.items():
+
+    def apart(timer: Callable[[Product, Path, Options, Feed, timing.Method], T], feed: Feed) -> T:
         try:
             with Child(options.timeout, environment=on_device(options.device)) as child:
-                samples = child.call(timing.time_engine, machine.target, engine.absolute(), options, feed, method)
+                return child.call(timer, machine.target, engine.absolute(), options, feed, method)
         except ChildError as error:
             raise NotTimed(f"the engine does not run: {_brief(error)}") from None
-        subject = summarise(TITLES[machine.target], samples)
+
+    for label, feed in feeds.items():
+        subject = summarise(TITLES[machine.target], apart(timing.time_engine, feed))
         baseline, note = _time_provider(model, feed, options, method) if model else (None, "")
         if note and note not in result.notes:
             result.notes.append(note)
         result.points.append(point(label, feed, subject, baseline))
+        if profile_layers:
+            result.points[-1].layers = apart(timing.time_layers, feed)
+    if profile_layers and not any(timed.layers for timed in result.points):
+        result.notes.append("TensorRT's profiler reported no layers.")
     medians = {timed.label: timed.subject.median for timed in result.points}
     result.first_token_ms, result.per_token_ms = medians.get(FIRST_TOKEN), medians.get(NEXT_TOKEN)
     return result

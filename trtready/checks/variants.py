@@ -86,11 +86,12 @@ def uses_type(model: Model, dtype: int) -> bool:
     return any(value.dtype == dtype for node in model.graph.walk() for value in (*node, *node.outputs))
 
 
-def in_float32(model: Model, halves: frozenset[int], every_node: bool = True) -> Model:
+def in_float32(model: Model, halves: frozenset[int], every_node: bool = True, casts: bool = True) -> Model:
     """Return a copy that computes the half types in float32, and rounds each result as the half type would.
 
     ONNX Runtime's CPU provider has few bfloat16 kernels, and keeps float16 in float32 between nodes.
-    Without `every_node`, only inputs and casts round. Types must have been inferred.
+    Without `every_node`, only inputs and casts round, and without `casts` only inputs.
+    Types must have been inferred.
     """
     twin = clone(model).model
     twin.declared = {}
@@ -107,7 +108,7 @@ def in_float32(model: Model, halves: frozenset[int], every_node: bool = True) ->
                         widened[value] = _widened_constant(edit, twin, value, value.tensor)
                 node.set_inputs([value and widened.get(value, value) for value in node.inputs])
                 _widen_attributes(node, halves)
-                rounds = node.op == "Cast" or (every_node and node.op not in MOVERS)
+                rounds = casts if node.op == "Cast" else every_node and node.op not in MOVERS
                 for value in node.outputs:
                     if value.dtype in halves and rounds:
                         edit.replace(value, _widen_and_round(edit, value))

@@ -28,9 +28,16 @@ Exit status: 0; 1 slower than the baseline allows; 2 bad input; 3 no GPU.
 @click.option("--baseline", type=click.Path(), metavar="FILE", help="An earlier report.json, or `bench --json`.")
 @click.option("--max-regression", metavar="PERCENT", help="How much slower than the baseline may pass. Default: 5%.")
 @click.option("--duration", type=float, default=3.0, metavar="SECONDS", help="Time each point this long. Default: 3.")
+@click.option("--profile-layers", is_flag=True, help="Also time each kernel, and add the times to report.html.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON; all else goes to standard error.")
 def command(
-    path: str, as_json: bool, baseline: str | None, max_regression: str | None, duration: float, **values: Any
+    path: str,
+    as_json: bool,
+    baseline: str | None,
+    max_regression: str | None,
+    duration: float,
+    profile_layers: bool,
+    **values: Any,
 ) -> int:
     """Time an engine: latency and throughput, by trtexec's method."""
     options = options_of(values)
@@ -41,7 +48,14 @@ def command(
         from trtready.report.codec import to_json
 
         progress("Timing", None)
-        result = bench(path, baseline=baseline, max_regression=max_regression, duration=duration, **keywords)
+        result = bench(
+            path,
+            baseline=baseline,
+            max_regression=max_regression,
+            duration=duration,
+            profile_layers=profile_layers,
+            **keywords,
+        )
     click.echo(summary(result), err=as_json)
     if as_json:
         click.echo(to_json(result), nl=False)

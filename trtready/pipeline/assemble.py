@@ -146,6 +146,8 @@ def describe(
             prepared_nodes=len(model.graph.nodes),
         ),
         repairs=list(prepared.repairs),
+        speedups=list(prepared.speedups),
+        tuning=prepared.tuning,
         notes=list(prepared.notes),
         inputs=inputs,
         outputs=outputs,

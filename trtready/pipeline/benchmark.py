@@ -20,10 +20,15 @@ from trtready.serialised import SerialisedModel
 def time_result(context: Context, setup: CheckSetup, has_engine: bool) -> Outcome[Benchmark]:
     if not (has_engine and context.workers.machine.result().gpu):
         return _time_on_cpu(context, setup)
+    return _time_engine(context, feeds_to_time(context, setup))
+
+
+def feeds_to_time(context: Context, setup: CheckSetup) -> dict[str, Arrays]:
+    """Return a decoder's two kinds of step, or else each profile's opt shapes, by label."""
     if (state := setup.stepper.describe()) and state.steps:
-        return _time_engine(context, step_feeds(_interface(context), state))
+        return step_feeds(_interface(context), state)
     feeds = [setup.sampler.feed("opt", best) for _, best, _ in setup.prepared.plan.points]
-    return _time_engine(context, {feed.label: fit(feed.arrays, setup.prepared.model) for feed in feeds})
+    return {feed.label: fit(feed.arrays, setup.prepared.model) for feed in feeds}
 
 
 def time_cached_engine(context: Context, state: Stateful | None) -> Outcome[Benchmark]:

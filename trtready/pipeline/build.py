@@ -18,7 +18,9 @@ from trtready.pipeline.blame import at_port, blame
 from trtready.pipeline.context import Context
 from trtready.report import Engine
 from trtready.report.findings import Blocker, Profile, ShapeRange
+from trtready.report.precision import Precision
 from trtready.rewrite.prepared import Prepared
+from trtready.speed.findings import explained
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,8 @@ class Build:
         builder.parse(self._context.staging / MODEL)
         return builder.read_network()
 
-    def finish(self) -> Outcome[Engine]:
-        """Wait for the engine."""
+    def finish(self, precision: Precision | None = None) -> Outcome[Engine]:
+        """Wait for the engine. `precision` says what a conversion did to the model."""
         assert self._parse and self._built
         while not wait([self._built], 0.1).done:
             self._context.listener("Building the engine", self._progress)
@@ -106,7 +108,8 @@ class Build:
         if blockers := parse.blockers + misread_boundary(self._prepared, parse.parsed):
             return Outcome("blocked", blockers[0].reason, blockers=blockers, seconds=seconds)
         assert built.engine
-        return Outcome("passed", f"for {built.engine.runs_on}", built.engine, notes=notes, seconds=seconds)
+        engine = explained(built.engine, self._prepared, precision)
+        return Outcome("passed", f"for {engine.runs_on}", engine, notes=notes, seconds=seconds)
 
     def __enter__(self) -> Self:
         return self

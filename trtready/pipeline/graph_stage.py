@@ -31,6 +31,7 @@ from trtready.rewrite.opsets import opset_to_save
 from trtready.rewrite.prepared import Prepared
 from trtready.rewrite.rule import Phase
 from trtready.rewrite.settings import Settings
+from trtready.speed.catalogue import RULES as SPEED_RULES
 from trtready.target import Target
 from trtready.target.operators import NEED_A_PLUGIN
 
@@ -39,7 +40,7 @@ _REPAIR_PHASES = [phase for phase in Phase if phase != Phase.MEND]
 
 def make_target(name: str, options: Options, misread: Collection[tuple[str, str]] = ()) -> Target:
     """A rule that is switched off takes its silent limits with it, so that the parse check gets to see the node."""
-    rules = all_rules()
+    rules = all_rules() | SPEED_RULES
     for skipped in options.skip_rule:
         if skipped not in rules:
             raise InputError(f"--skip-rule: no rule {skipped!r}: {choices(skipped, rules)}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from trtready.graph import Model, Node, dtypes
 from trtready.outcome import Outcome
 from trtready.profiles.plan import ProfilePlan
+from trtready.rewrite.prepared import Prepared
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Avoid:
     """What to tell the user about it."""
     sizes: Sequence[Sequence[Mapping[str, int]]] = ()
     """The profiles that trial runs have narrowed, as in `Narrowing`."""
+    speeds_up: bool = True
+    """Whether the rewrites for speed may still be used."""
 
     def narrowed(self, plan: ProfilePlan) -> ProfilePlan:
         """Return the plan with the sizes that trial runs found."""
@@ -28,7 +31,7 @@ class Avoid:
         return replace(plan, points=[[{s: end[s.name] for s in symbols} for end in ends] for ends in self.sizes])
 
 
-def lesson(outcomes: Iterable[Outcome[object]], model: Model, narrowed: bool, known: Avoid) -> Avoid | None:
+def lesson(outcomes: Iterable[Outcome[object]], prepared: Prepared, narrowed: bool, known: Avoid) -> Avoid | None:
     """Return what to avoid as well as `known`, or None if another attempt would be the same.
 
     `narrowed` says that we chose the model's half precision. A suspect in a half type then goes back to float32 first.
@@ -36,6 +39,17 @@ def lesson(outcomes: Iterable[Outcome[object]], model: Model, narrowed: bool, kn
     outcomes = list(outcomes)
     if narrowing := next((outcome.narrowing for outcome in outcomes if outcome.narrowing), None):
         return replace(known, sizes=narrowing.sizes, notes=(*known.notes, narrowing.note))
+    suspects = [node for outcome in outcomes for node in outcome.suspects]
+    following = _from_suspects(outcomes, prepared.model, narrowed, known)
+    rules = {speedup.rule for speedup in prepared.speedups}
+    has_failed = any(outcome.result in ("blocked", "mismatch") for outcome in outcomes)
+    if rules and has_failed and (following is None or any(rules.intersection(node.rules) for node in suspects)):
+        note = "TensorRT failed on the model with its rewrites for speed, so they were dropped."
+        return replace(known, speeds_up=False, notes=(*known.notes, note))
+    return following
+
+
+def _from_suspects(outcomes: Sequence[Outcome[object]], model: Model, narrowed: bool, known: Avoid) -> Avoid | None:
     suspects = [node for outcome in outcomes for node in outcome.suspects]
     if narrowed and (halves := _in_half_precision(model, suspects) - known.keep_float32):
         return replace(known, keep_float32=known.keep_float32 | halves)

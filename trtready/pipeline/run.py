@@ -21,6 +21,7 @@ from trtready.pipeline.context import Context
 from trtready.pipeline.engines import engines_of, load_engine
 from trtready.pipeline.graph_stage import make_target, originals_of, prepare_graph
 from trtready.pipeline.retry import Avoid, lesson
+from trtready.pipeline.speed import has_work, speed_up
 from trtready.pipeline.stages import Stages
 from trtready.precision.convert import convert
 from trtready.profiles.plan import ProfilePlan
@@ -38,7 +39,7 @@ def run(context: Context) -> Result:
         if following is None:
             break
         prepared = graph_stage(context, following)
-        if prepared.blockers and following.sizes == avoid.sizes:
+        if prepared.blockers and (following.sizes, following.speeds_up) == (avoid.sizes, avoid.speeds_up):
             break  # No rule has another way to write the node, so the mismatch stands.
         avoid = following
         result, following = attempt(context, prepared, avoid)
@@ -74,21 +75,25 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result,
 
     setup = check_setup(context, prepared)
     converts = bool(options.precision or options.io_precision)
-    if converts:  # The ranges are measured on the inputs that the repair check finds.
+    changes = converts or (avoid.speeds_up and has_work(options, prepared))
+    if changes:  # Ranges are measured, and changes are checked, on the inputs that the repair check finds.
         setup = stages.run("repair_check", check_repairs, setup).product or setup
+    if converts:
         setup = stages.run("precision", convert, setup, avoid.keep_float32).product or setup
+    if changes and avoid.speeds_up and not stages.stopped and has_work(options, setup.prepared):
+        setup = stages.run("speed", speed_up, context, setup).product or setup
     files = _save(context, setup.prepared)
     setup = replace(setup, file=context.staging / MODEL)
 
     with Build(context, setup.prepared) as build:
         if options.build and not stages.stopped:
             build.start(read_back=stages.is_asked_for("parse_check"))
-        if not converts:  # The build goes on meanwhile.
+        if not changes:  # The build goes on meanwhile.
             setup = stages.run("repair_check", check_repairs, setup).product or setup
         if build.reads_back_first():
             stages.run("parse_check", check_parse, setup, build.parsed_network)
         if build.started and not stages.ended_in("mismatch", "fault") and not stages.found_other_profiles:
-            stages.run_anyway("build", build.finish)
+            stages.run_anyway("build", build.finish, setup.precision)
         if stages.passed("build") and not stages.stopped:
             _run_engine(context, stages, setup, build)
 
@@ -100,7 +105,7 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result,
         setup.prepared, setup.precision, setup.coverage, build.profiles, build.versions, setup.stepper.describe()
     )
     narrowed = options.precision in ("fp16", "bf16")
-    following = lesson(stages.outcomes.values(), setup.prepared.model, narrowed, avoid)
+    following = lesson(stages.outcomes.values(), setup.prepared, narrowed, avoid)
     return Result(description, stages.completed(), files), following
 
 

@@ -13,7 +13,18 @@ from trtready.progress import Listener
 P = ParamSpec("P")
 T = TypeVar("T")
 
-STAGES = ("load", "fold", "repair", "repair_check", "precision", "build", "parse_check", "engine_check", "benchmark")
+STAGES = (
+    "load",
+    "fold",
+    "repair",
+    "repair_check",
+    "precision",
+    "speed",
+    "build",
+    "parse_check",
+    "engine_check",
+    "benchmark",
+)
 """In the order in which the report lists them."""
 
 _SWITCHES = {
@@ -28,6 +39,7 @@ _SWITCHES = {
 _ACTIVITIES = {
     "repair_check": "Checking the repairs",
     "precision": "Changing the precision",
+    "speed": "Rewriting for speed",
     "build": "Building the engine",
     "parse_check": "Checking what the parser built",
     "engine_check": "Comparing the engine",

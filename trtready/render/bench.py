@@ -5,6 +5,7 @@ from trtready.render.text import plain
 from trtready.report.timing import Benchmark, BenchResult, Point, Timing
 
 _HEAD = ("", "", "min", "mean", "median", "p90", "p95", "p99", "enqueue", "with copies", "runs/s", "MiB", "speed-up")
+_MOST_KERNELS = 20
 
 
 def milliseconds(value: float | None) -> str:
@@ -43,9 +44,21 @@ def summary(result: BenchResult) -> str:
         remarks.append(f"{change.label or 'The median'} went {times} ({change.slower:+.1%}): {verdict}.")
     heading = [f"{result.path} on {benchmark.device}. Times are in milliseconds.", f"Method: {benchmark.method}."]
     rows = table(_HEAD, [_row(*timing) for timing in timings], right=range(2, len(_HEAD)))
-    return "\n\n".join(
-        filter(None, ["\n".join(map(plain, heading)), rows, "\n".join(map(plain, [*benchmark.notes, *remarks]))])
-    )
+    kernels = [_kernels(point) for point in benchmark.points if point.layers]
+    notes = "\n".join(map(plain, [*benchmark.notes, *remarks]))
+    return "\n\n".join(filter(None, ["\n".join(map(plain, heading)), rows, *kernels, notes]))
+
+
+def _kernels(point: Point) -> str:
+    """The kernels that take longest."""
+    total = sum(layer.ms for layer in point.layers) or 1
+    slowest = sorted(point.layers, key=lambda layer: -layer.ms)[:_MOST_KERNELS]
+    rows = [
+        [plain(layer.name, 50), milliseconds(layer.ms), f"{layer.ms / total:.1%}", plain(", ".join(layer.nodes), 100)]
+        for layer in slowest
+    ]
+    title = f"the slowest {len(slowest)} of {len(point.layers)} kernels"
+    return table((f"{point.label}: {title}" if point.label else title, "mean", "share", "nodes"), rows, right=(1, 2))
 
 
 def _row(point: Point, timing: Timing) -> list[str]:

@@ -5,20 +5,23 @@ from pathlib import Path
 from typing import TypeVar
 
 from trtready.render import pictures
+from trtready.render.engine import contents
 from trtready.render.markup import Content, Markup, table, tag
 from trtready.render.ranges import range_notes
 from trtready.render.terminal import KINDS, SCRIPT_TITLE, STAGE_TITLES, grouped, model_line, operators
 from trtready.render.text import counted, plain, size
 from trtready.report import Report
-from trtready.report.findings import Boundary, OutputError
-from trtready.report.timing import Benchmark
+from trtready.report.engine import Engine, Kernel
+from trtready.report.findings import Boundary, OutputError, Repair
+from trtready.report.timing import Benchmark, Point
 
 T = TypeVar("T")
-_MOST = 100
+_MOST, _MOST_KERNELS = 100, 500
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def to_html(report: Report) -> str:
+def to_html(report: Report, profiled: Sequence[Point] = ()) -> str:
+    """`profiled` are timings with the time of each kernel."""
     engine = report.engine
     where = tag("p", f"The engine ({size(engine.bytes)}) runs in {engine.runs_on}.") if engine else None
     sections: dict[str, Sequence[Content]] = {
@@ -27,8 +30,10 @@ def to_html(report: Report) -> str:
         "Stages": [_stages(report)],
         "Notes": [tag("p", note) for note in report.notes[:_MOST]],
         "Inputs, outputs and profile": list(_boundary(report)),
-        "Repairs": list(_repairs(report)),
+        "Repairs": list(_repairs(report.repairs)),
+        "Rewrites for speed": [*_repairs(report.speedups), *_tuning(report)],
         "Precision": list(_precision(report)),
+        "The engine": list(_engine(engine, profiled)) if engine else [],
         "Errors per output": list(_comparisons(report)),
         "Latency": list(latency(report.benchmark)) if report.benchmark else [],
         "To build it again": list(_rebuild(report)),
@@ -59,9 +64,9 @@ def _listed(names: Sequence[str], count: int) -> Markup:
     return tag("p", ([", " * bool(index), _code(name)] for index, name in enumerate(shown)), rest)
 
 
-def _rest(items: Sequence[T], noun: str) -> Iterator[Markup]:
-    if len(items) > _MOST:
-        yield tag("p", f"report.json has the other {counted(len(items) - _MOST, noun)}.", class_="soft")
+def _rest(items: Sequence[T], noun: str, shown: int = _MOST) -> Iterator[Markup]:
+    if len(items) > shown:
+        yield tag("p", f"report.json has the other {counted(len(items) - shown, noun)}.", class_="soft")
 
 
 def _stages(report: Report) -> Markup:
@@ -128,8 +133,8 @@ def _boundary(report: Report) -> Iterator[Markup]:
     yield from (tag("p", plain(line), class_="soft") for line in range_notes(report))
 
 
-def _repairs(report: Report) -> Iterator[Markup]:
-    for repair in report.repairs:
+def _repairs(repairs: Sequence[Repair]) -> Iterator[Markup]:
+    for repair in repairs:
         after = pictures.graph(repair.after) if repair.after else "nothing left to compute"
         pair = (
             tag("div", pictures.graph(repair.before, repair.before[0].name), "\u2192", after, class_="pair")
@@ -162,6 +167,59 @@ def _precision(report: Report) -> Iterator[Markup]:
         if kept:
             yield table(["Kept in float32", "Operator", "Why"], ([_code(k.node), k.op, k.reason] for k in kept[:_MOST]))
         yield from _rest(kept, "node")
+
+
+def _tuning(report: Report) -> Iterator[Markup]:
+    if (tuning := report.tuning) is not None:
+        rows: Iterator[list[Content]] = (
+            [
+                ", ".join(candidate.rules) or "no trade",
+                candidate.kernels,
+                candidate.activation_bytes and size(candidate.activation_bytes),
+                "not timed" if candidate.median_ms is None else f"{candidate.median_ms:.4g}",
+                "kept" if candidate.kept else candidate.failure,
+            ]
+            for candidate in tuning.candidates
+        )
+        yield table(["Candidate of --tune", "Kernels", "Activations", "Median, ms", ""], rows)
+
+
+def _engine(engine: Engine, profiled: Sequence[Point]) -> Iterator[Markup]:
+    if engine.layers is None:
+        return
+    yield tag("p", contents(engine))
+    if engine.products:
+        yield tag("p", f"Products: {', '.join(f'{count} in {kind}' for kind, count in engine.products.items())}.")
+    for miss in engine.misses:
+        cure = tag("p", tag("strong", "What to do: "), miss.cure) if miss.cure else None
+        yield tag("article", tag("p", miss.cause), cure, _listed(miss.nodes, len(miss.nodes)))
+    if engine.largest_tensors:
+        rows = ([_code(t.node), t.type, _code(str(t.shape)), size(t.bytes)] for t in engine.largest_tensors)
+        yield table(["Largest tensors, from", "Type", "At the max shapes", "Size"], rows)
+    yield from _kernels(engine.layers, profiled)
+
+
+def _kernels(kernels: Sequence[Kernel], profiled: Sequence[Point]) -> Iterator[Markup]:
+    """A point that ran these kernels adds a column. One that ran another profile's gets a table of its own."""
+    names = {kernel.name for kernel in kernels}
+    columns = [point for point in profiled if any(layer.name in names for layer in point.layers)]
+    times = [{layer.name: f"{layer.ms:.4g}" for layer in point.layers} for point in columns]
+    head = ["Kernel", "Runs in", "Your nodes", "Writes", *(f"{point.label} ms".strip() for point in columns)]
+    rows = ([*_kernel_row(kernel), *(ms.get(kernel.name) for ms in times)] for kernel in kernels[:_MOST_KERNELS])
+    rest = _rest(kernels, "kernel", _MOST_KERNELS)
+    yield tag("details", tag("summary", "The kernels, in running order"), table(head, rows), rest)
+    for point in (point for point in profiled if point.layers and point not in columns):
+        others: Iterator[list[Content]] = (
+            [_code(layer.name), _listed(layer.nodes, len(layer.nodes)), f"{layer.ms:.4g}"]
+            for layer in point.layers[:_MOST_KERNELS]
+        )
+        title = tag("summary", f"The kernels of another profile: {point.label}")
+        yield tag("details", title, table(["Kernel", "Nodes", "ms"], others))
+
+
+def _kernel_row(kernel: Kernel) -> list[Content]:
+    runs_in = f"{kernel.runs_in} {kernel.kind}" if kernel.runs_in else ""
+    return [_code(kernel.name), runs_in, _listed(kernel.origins, len(kernel.origins)), _code(" ".join(kernel.outputs))]
 
 
 def _error_row(error: OutputError) -> list[Content]:

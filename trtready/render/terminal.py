@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from trtready.render.engine import engine_lines
 from trtready.render.ranges import range_notes
 from trtready.render.text import counted, plain, size
 from trtready.report import Report
@@ -24,6 +25,7 @@ STAGE_TITLES = {
     "repair": "Repairs",
     "repair_check": "Repair check",
     "precision": "Precision",
+    "speed": "Speed check",
     "build": "Build",
     "parse_check": "Parse check",
     "engine_check": "Engine check",
@@ -41,10 +43,12 @@ def summary(report: Report) -> str:
     sections = {
         "Model": _model(report),
         "Repaired": _cut([_repair(repair) for repair in report.repairs], "repair"),
+        "Sped up": [_repair(speedup) for speedup in report.speedups],
         "Blocked": _blockers(report.blockers),
         "Mismatch": _mismatch(report),
         "Profile": _profile(report),
         "Checked": _checks(report),
+        "Engine": engine_lines(report.engine) if report.engine else [],
         "Notes": _cut(report.notes, "note"),
         "Files": _files(report),
         "Next": _next(report),

@@ -227,6 +227,13 @@ def fused_rotary_embedding(node: Node, op: Ops) -> Value:
     return result if x.rank == 4 else op.Reshape(op.Transpose(result, perm=_SWAP), op.Shape(x))
 
 
+@rule("Exp", kind="rounding", phase=Phase.PATTERN)
+def exponential_of_log_softmax(node: Node, op: Ops) -> Value | None:
+    """Exp of a LogSoftmax becomes a Softmax, which needs no guard against underflow and fuses into an attention."""
+    logarithm = node[0].made_by("LogSoftmax")
+    return op.Softmax(logarithm[0], axis=logarithm.attrs.get("axis", -1)) if logarithm else None
+
+
 @rule("ai.onnx.preview::FlexAttention", kind="rounding", phase=Phase.MEND)
 def flex_attention(node: Node, op: Ops) -> Value:
     """TensorRT lacks FlexAttention, which becomes two products and a Softmax, with its modifiers inlined."""

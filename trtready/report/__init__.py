@@ -9,6 +9,7 @@ from trtready.report.findings import Basis, Blocker, Boundary, Comparison, Diver
 from trtready.report.precision import Precision
 from trtready.report.state import Stateful
 from trtready.report.timing import Benchmark
+from trtready.report.tuning import Tuning
 from trtready.version import __version__
 
 SCHEMA_VERSION = 1
@@ -42,6 +43,8 @@ class Report:
     folder: str | None = None
     stages: list[Stage] = field(default_factory=list)
     repairs: list[Repair] = field(default_factory=list)
+    speedups: list[Repair] = field(default_factory=list)
+    tuning: Tuning | None = None
     blockers: list[Blocker] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     inputs: list[Boundary] = field(default_factory=list)

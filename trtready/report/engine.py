@@ -36,6 +36,32 @@ class Kernel:
     """The nodes of the prepared model that it covers. A node may be spread over several kernels."""
     outputs: list[str] = field(default_factory=list)
     """The tensors that it writes, such as `float16[-1,512]`."""
+    origins: list[str] = field(default_factory=list)
+    """The nodes of the user's model that `nodes` stand for."""
+
+
+@dataclass
+class LargeTensor:
+    """A tensor that a kernel writes, at the profile's max shapes."""
+
+    node: str
+    """The node of the user's model that makes it."""
+    type: str
+    shape: list[int]
+    bytes: int
+
+
+@dataclass
+class Miss:
+    """Something in the engine that costs time or memory, and that a leaner one would not have."""
+
+    kind: Literal["attention", "weights", "loop"]
+    count: int
+    cause: str
+    cure: str = ""
+    """Empty where there is none."""
+    nodes: list[str] = field(default_factory=list)
+    """In the user's model."""
 
 
 @dataclass
@@ -53,6 +79,7 @@ class Engine:
     profile: int = 0
     """The optimisation profile that takes the most activation memory. The figures below are those of its plan."""
     kernels: int | None = None
+    attentions: int | None = None
     fused_attentions: int | None = None
     host_round_trips: int | None = None
     """The places at which the GPU's work waits for a size or a condition to be copied to the host."""
@@ -62,3 +89,5 @@ class Engine:
     """The number of product kernels, by what they run in."""
     layers: list[Kernel] | None = None
     """The kernels, in running order."""
+    largest_tensors: list[LargeTensor] = field(default_factory=list)
+    misses: list[Miss] = field(default_factory=list)

@@ -31,6 +31,16 @@ class Timing:
 
 
 @dataclass
+class LayerTime:
+    """One layer of an engine, with its mean time in a run under TensorRT's profiler."""
+
+    name: str
+    ms: float
+    nodes: list[str] = field(default_factory=list)
+    """The user's nodes that it covers, or the prepared model's where no report says what they stand for."""
+
+
+@dataclass
 class Point:
     """`subject` is the engine or the prepared model, and `baseline` the CUDA provider or the original.
 
@@ -42,6 +52,8 @@ class Point:
     subject: Timing
     baseline: Timing | None = None
     speedup: float | None = None
+    layers: list[LayerTime] = field(default_factory=list)
+    """In running order, if they were asked for."""
 
 
 @dataclass

@@ -8,6 +8,7 @@ from trtready.profiles.declared import Declared
 from trtready.profiles.plan import ProfilePlan
 from trtready.profiles.readings import Reading
 from trtready.report.findings import Blocker, Repair
+from trtready.report.tuning import Tuning
 from trtready.rewrite.driver import Use
 from trtready.rewrite.settings import Settings
 
@@ -29,6 +30,10 @@ class Prepared:
     """What the original's operators show about each input."""
     uses: Sequence[Use] = ()
     repairs: Sequence[Repair] = ()
+    speed_uses: Sequence[Use] = ()
+    speedups: Sequence[Repair] = ()
+    """The rewrites for speed, which are no repairs."""
+    tuning: Tuning | None = None
     blockers: Sequence[Blocker] = ()
     notes: Sequence[str] = ()
     overrules_original: bool = False

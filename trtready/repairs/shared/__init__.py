@@ -90,6 +90,12 @@ def clamped(op: Ops, x: Value, low: Operand, high: Operand) -> Value:
     return op.Min(op.Max(x, low), high)
 
 
+def any_in_row(op: Ops, mask: Value, true: bool = True) -> Value:
+    """Return whether any element along a boolean tensor's last axis is `true`. That axis stays, with size 1."""
+    flags = op.Cast(mask if true else op.Not(mask), to=dtypes.INT32)
+    return op.Greater(op.ReduceMax(flags, [-1]), 0)
+
+
 def single(op: Ops, x: Value) -> Value:
     """Return a half type as float32, for a formula whose steps would lose too much."""
     return op.cast(x, dtypes.FLOAT) if x.dtype in HALVES else x

@@ -1,0 +1,73 @@
+"""Every rewrite for speed, and how they are applied."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+from trtready.graph import Model, Node
+from trtready.graph.clone import clone
+from trtready.graph.collector import collector_paused
+from trtready.graph.naming import assign_names
+from trtready.rewrite.driver import Driver, Use
+from trtready.rewrite.findings import repairs_of
+from trtready.rewrite.opsets import opset_to_save
+from trtready.rewrite.prepared import Prepared
+from trtready.rewrite.rule import Rule, rules_in
+from trtready.shapes.solver import Solver
+from trtready.speed import biases, fusion, softmax
+
+FAMILY = "speed"
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """A rewrite for speed."""
+
+    rule: Rule
+    finds: Callable[[Node], object]
+    """Says whether the rule has work at a node of its operators. It spares other models a copy and a sweep."""
+    is_a_trade: bool = False
+    """Whether it trades one cost for another, so that only `--tune` may choose it."""
+
+    def applies_to(self, model: Model) -> bool:
+        return any(node.op in self.rule.ops and self.finds(node) for node in model.graph.walk())
+
+
+RULES = {rule.name: rule for module in (softmax, fusion, biases) for rule in rules_in(module, FAMILY)}
+SPEEDUPS = (
+    Speedup(RULES["written_out_softmax"], softmax.softmax_ending_in),
+    Speedup(RULES["misspelt_attention"], fusion.misspelling),
+    Speedup(RULES["projection_biases"], biases.biased_projection, is_a_trade=True),
+)
+"""In running order. Each has a sweep of its own, since it counts the readers of tensors that the last one dropped."""
+
+
+def chosen(skipped: Collection[str], trades: bool) -> list[Speedup]:
+    """Return the rewrites that are trades, or those that are not, without the skipped ones."""
+    return [entry for entry in SPEEDUPS if entry.is_a_trade == trades and entry.rule.name not in skipped]
+
+
+def sped_up(prepared: Prepared, speedups: Sequence[Speedup]) -> Prepared:
+    """Return a copy with these rewrites, or `prepared` itself if none changes it."""
+    for speedup in speedups:
+        if speedup.applies_to(prepared.model):
+            with collector_paused():
+                prepared = _rewritten(prepared, speedup.rule)
+    return prepared
+
+
+def _rewritten(prepared: Prepared, rule: Rule) -> Prepared:
+    assign_names(prepared.model)
+    model = clone(prepared.model).model
+    driver = Driver(model, Solver(model.space), replace(prepared.settings, rules=[rule]))
+    driver.run([rule.phase])
+    if not driver.uses or any(map(_is_new_trouble, model.graph.walk())):
+        return replace(prepared, notes=[*prepared.notes, *driver.notes]) if driver.notes else prepared
+    model.opsets[""] = opset_to_save(model)
+    uses: list[Use] = [*prepared.speed_uses, *driver.uses]
+    speedups = repairs_of(replace(model, mended={}), uses, RULES)
+    return replace(prepared, model=model, speed_uses=uses, speedups=speedups, notes=[*prepared.notes, *driver.notes])
+
+
+def _is_new_trouble(node: Node) -> bool:
+    """Whether a rewrite has made a node that is invalid, or that the target refuses."""
+    return bool(node.fault or node.refusals) and not RULES.keys().isdisjoint(node.rules)
