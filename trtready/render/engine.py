@@ -1,7 +1,7 @@
 """What an engine holds, in words."""
 
 from trtready.render.text import counted, size
-from trtready.report.engine import EIGHT_BIT, Engine
+from trtready.report.engine import Engine
 
 
 def engine_lines(engine: Engine) -> list[str]:
@@ -16,7 +16,7 @@ def contents(engine: Engine) -> str:
     parts = [counted(engine.kernels or 0, "kernel")]
     if engine.attentions:
         parts.append(f"{engine.fused_attentions} of {counted(engine.attentions, 'attention')} fused")
-    if narrow := sum(products.get(kind, 0) for kind in EIGHT_BIT):
+    if narrow := engine.eight_bit_products:
         parts.append(f"{narrow} of {counted(sum(products.values()), 'product')} in 8 bits")
     if engine.host_round_trips:
         parts.append(f"{counted(engine.host_round_trips, 'round trip')} to the host")

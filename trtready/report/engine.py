@@ -21,6 +21,8 @@ Arithmetic = Literal[
 them. With `expanded_weights` another kernel writes them out in floating point on every run."""
 
 EIGHT_BIT = ("int8", "fp8")
+_COSTS = ("kernels", "activation_bytes", "host_round_trips")
+_GAINS = ("fused_attentions", "eight_bit_products")
 
 
 @dataclass
@@ -91,3 +93,13 @@ class Engine:
     """The kernels, in running order."""
     largest_tensors: list[LargeTensor] = field(default_factory=list)
     misses: list[Miss] = field(default_factory=list)
+
+    @property
+    def eight_bit_products(self) -> int:
+        return sum((self.products or {}).get(kind, 0) for kind in EIGHT_BIT)
+
+    def worse_than(self, other: "Engine") -> list[str]:
+        """Return the names of the figures in which this engine is known to be the worse of the two."""
+        pairs = {name: (getattr(self, name), getattr(other, name)) for name in _COSTS}
+        pairs |= {name: (getattr(other, name), getattr(self, name)) for name in _GAINS}
+        return [name for name, (low, high) in pairs.items() if None not in (low, high) and low > high]
