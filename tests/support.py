@@ -59,6 +59,10 @@ def normal(*shape, dtype=np.float32, seed=0):
 
 
 def run(source, feed):
+    return runner(source)(feed)
+
+
+def runner(source):
     """ONNX Runtime's CPU provider with no optimisations. Inputs are cast to the model's own types."""
     path = source if isinstance(source, Path) else write(source)
     options = onnxruntime.SessionOptions()
@@ -66,8 +70,8 @@ def run(source, feed):
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     types = {i.name: i.type.tensor_type.elem_type for i in onnx.load(path, load_external_data=False).graph.input}
-    given = {name: np.asarray(a).astype(onnx.helper.tensor_dtype_to_np_dtype(types[name])) for name, a in feed.items()}
-    return session.run(None, given)
+    types = {name: onnx.helper.tensor_dtype_to_np_dtype(number) for name, number in types.items() if number}
+    return lambda feed: session.run(None, {name: np.asarray(a).astype(types[name]) for name, a in feed.items()})
 
 
 def run_reference(proto, feed):
@@ -213,8 +217,8 @@ def _works_as_it_is(path, profiles, feeds, wanted, rtol, atol):
     if builder().parse(path).faults:
         return False
     try:
-        for runner, (feed, want) in itertools.product((run, run_parsed), zip(feeds, wanted, strict=True)):
-            if not same(runner(path, feed), want, rtol, atol):
+        for attempt, (feed, want) in itertools.product((run, run_parsed), zip(feeds, wanted, strict=True)):
+            if not same(attempt(path, feed), want, rtol, atol):
                 return False
     except _REFUSED:
         return False

@@ -7,10 +7,12 @@ from tests.support import (
     assert_repairs,
     assert_same,
     assert_shapes_true,
+    built,
     model,
     normal,
     prepared,
     run,
+    runner,
 )
 
 
@@ -25,7 +27,7 @@ def candidates(random, batch, classes, count):
     return {
         "boxes": random.integers(-1, 6, (batch, count, 4)).astype("f"),
         "scores": random.integers(0, 6, (batch, classes, count)).astype("f") / 5,
-        "most": random.choice([0, 1, 3, 100, 2**63 - 1], 1),
+        "most": random.choice([0, 1, 3, 17, 100, 2**63 - 1], 1),
         "overlap": random.choice([0, 0.25, 0.5, 1], 1).astype("f"),
         "least": random.choice([-1, 0.2, 0.5, 2], 1).astype("f"),
     }
@@ -36,9 +38,10 @@ def test_suppression_on_random_inputs(centred):
     proto, random = suppression(centred), np.random.default_rng(centred)
     first = candidates(random, 2, 3, 12) | {"most": np.array([5]), "least": np.float32([0.1])}
     result = assert_repairs("missing_suppression", proto, [first, candidates(random, 1, 1, 0)])
+    repaired, original = runner(result.path), runner(proto)
     for _ in range(100):
-        feed = candidates(random, random.integers(1, 3), random.integers(1, 4), random.integers(20))
-        assert_same(result.run(feed), run(proto, feed))
+        feed = candidates(random, random.integers(1, 3), random.integers(1, 4), random.integers(60))
+        assert_same(repaired(feed), original(feed))
     assert_shapes_true(result.path, feed)
 
 
@@ -54,9 +57,35 @@ def first_rows(tail):
 def test_suppression_stops_after_the_picks_that_are_read(tail, cut):
     feed = {"boxes": normal(1, 30, 4), "scores": normal(1, 1, 30)}
     feed["scores"][0, 0, 0] = -np.inf
-    graph = assert_repairs("missing_suppression", first_rows(tail), feed).work.model.graph
-    (loop,) = (node for node in graph.nodes if node.op == "Loop")
-    assert str(loop[0].items[0]) == ("min(3, n)" if cut else "min(9223372036854775807, n)")
+    assert ("Loop" not in assert_repairs("missing_suppression", first_rows(tail), feed).ops) == cut
+
+
+def apart(count):
+    """Boxes that do not touch, so that all are kept."""
+    corners = np.arange(count, dtype="f").reshape(1, -1, 1) * 2 + np.float32([0, 0, 1, 1])
+    return {"boxes": corners, "scores": normal(1, 2, count), "overlap": np.float32([0.5]), "least": np.float32([-9])}
+
+
+def passes_of_the_loop(path, feed):
+    """Run the model with one more state in its Loop, which counts the passes."""
+    proto = onnx.load(path)
+    (loop,) = (node for node in proto.graph.node if node.op_type == "Loop")
+    body, counter = loop.attribute[0].g, model("(int64 count) => (int64 more) { more = Add(count, a) }", a=1, none=0)
+    for target, source in ((body.input, "input"), (body.node, "node"), (body.output, "output")):
+        target.extend(getattr(counter.graph, source))
+    proto.graph.initializer.extend(counter.graph.initializer)
+    loop.input.append("none"), loop.output.append("passes"), proto.graph.output.add(name="passes")
+    return run(proto, feed)[-1]
+
+
+def test_suppression_returns_to_the_host_once_for_sixteen_boxes():
+    proto = suppression()
+    result = prepared(proto, dim=["b=1", "c=2", "n=1:50:100"])
+    assert built(result.path, result.profiles).round_trips_in_loops == 1
+    for count, most, passes in [(16, 99, 1), (17, 99, 2), (64, 99, 4), (99, 32, 2), (99, 33, 3), (99, 15, 1)]:
+        feed = apart(count) | {"most": np.array([most])}
+        assert_same(result.run(feed), run(proto, feed))
+        assert passes_of_the_loop(result.path, feed) == passes
 
 
 def test_classic_tensorrt_keeps_suppression_and_puts_its_picks_in_order():

@@ -17,8 +17,8 @@ from trtready.target.sizes import MOST_CANDIDATES, most_candidates
 def missing_suppression(node: Node, op: Ops) -> Value:
     """TensorRT for RTX cannot build NonMaxSuppression. A Loop picks the best box and strikes out those under it.
 
-    All images and classes go at once, so there are as many passes as one class has picks, and memory is linear in
-    the boxes. Of equal scores the first box wins.
+    All images and classes go at once, and memory is linear in the boxes. Each pass picks 16 boxes for each class and
+    returns to the host once. A fixed limit of up to 16 needs no Loop. Of equal scores the first box wins.
     """
     return _suppression_in_a_loop(node, op)
 

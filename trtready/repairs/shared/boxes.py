@@ -8,49 +8,57 @@ from typing import NamedTuple
 from trtready.graph import Value, dtypes
 from trtready.repairs.shared import clamped, part, reshaped, single, size, trailing
 from trtready.repairs.shared.selecting import coordinates, flat, placed, running_total, steps
-from trtready.rewrite.ops import Ops
+from trtready.rewrite.ops import Operand, Ops
 
 _OPEN, _STRUCK = -1, 0
+_PICKS_IN_A_PASS = 16
+"""Asking whether a box is still open is a round trip to the host, so a loop asks only after this many picks."""
 
 
 def suppress(
     op: Ops, boxes: Value, scores: Value, most: Value, overlap: Value, least: Value | None, centred: bool
 ) -> Value:
-    """Return NonMaxSuppression's picks. Each pass takes every class's best open box, and strikes out its overlaps.
+    """Return NonMaxSuppression's picks. Each takes every class's best open box, and strikes out its overlaps.
 
-    One spare box, never open, keeps every tensor in the loop from being empty.
+    A box that is picked gets its rank, from 1 on. One spare box, never open, keeps every tensor from being empty.
     """
     sizes = [size(op, scores, axis) for axis in range(3)]
-    passes = clamped(op, op.scalar(most), 0, sizes[2])
+    quota = clamped(op, op.scalar(most), 0, sizes[2])
+    last_rank, spare = op.cast(quota, dtypes.INT32), op.cast(sizes[2], dtypes.INT32)
     sizes[2] = op.Add(sizes[2], 1)
     scores = single(op, scores)
     wanted = op.GreaterOrEqual(scores, -math.inf) if least is None else op.Greater(scores, op.scalar(least))
-    start = op.Pad(op.Neg(op.cast(wanted, dtypes.INT32)), [0, 0, 0, 0, 0, 1])
+    ranks = op.Pad(op.Neg(op.cast(wanted, dtypes.INT32)), [0, 0, 0, 0, 0, 1])
     scores = op.Pad(scores, [0, 0, 0, 0, 0, 1])
     edges = _edges(op, op.Pad(single(op, boxes), [0, 0, 0, 0, 1, 0]), centred)
     here = steps(op, sizes[2])
 
-    def any_open(ranks: Value) -> Value:
-        return op.Equal(op.ReduceMin(ranks, keepdims=0), _OPEN)
-
-    def pick(index: Value, _: Value, ranks: Value) -> list[Value]:
+    def pick(rank: Operand, ranks: Value) -> Value:
         is_open = op.Equal(ranks, _OPEN)
         top = op.ReduceMax(op.Where(is_open, scores, -math.inf), [2])
-        spare = op.cast(op.Sub(sizes[2], 1), dtypes.INT32)
         best = op.ReduceMin(op.Where(op.And(is_open, op.Equal(scores, top)), here, spare), [2], keepdims=0)
         chosen = [trailing(op, op.GatherElements(edge, best, axis=1), 1) for edge in edges]
         under = op.Greater(_overlap(op, chosen, [op.Unsqueeze(edge, [1]) for edge in edges]), op.scalar(overlap))
-        rank = op.cast(op.Add(index, 1), dtypes.INT32)
         marked = op.Where(op.Equal(here, trailing(op, best, 1)), rank, op.Where(under, _STRUCK, ranks))
-        ranks = op.Where(is_open, marked, ranks)
-        return [any_open(ranks), ranks]
+        return op.Where(is_open, marked, ranks)
 
-    ranks = op.Max(op.loop(passes, any_open(start), [start], pick)[0], 0)
+    def one_pass(_: Value, __: Value, ranks: Value, taken: Value) -> list[Value]:
+        for step in range(_PICKS_IN_A_PASS):
+            ranks = pick(op.Add(taken, step + 1), ranks)
+        taken = op.Add(taken, _PICKS_IN_A_PASS)
+        return [op.And(op.Equal(op.ReduceMin(ranks, keepdims=0), _OPEN), op.Less(taken, last_rank)), ranks, taken]
+
+    if most.ints is not None and most.ints[0] <= _PICKS_IN_A_PASS:
+        for step in range(most.ints[0]):
+            ranks = pick(step + 1, ranks)
+    else:
+        ranks = op.loop(None, op.constant(True), [ranks, op.constant(0, dtypes.INT32)], one_pass)[0]
+    ranks = op.Where(op.Greater(ranks, last_rank), _STRUCK, op.Max(ranks, _STRUCK))
     totals = running_total(op, flat(op, op.ReduceMax(ranks, [2])))
     before = reshaped(op, part(op, totals, 0, 0, -1), sizes[0], sizes[1], 1)
     slots = op.Where(op.Greater(ranks, 0), op.Add(ranks, before), 0)
     count = op.Gather(totals, op.Mul(sizes[0], sizes[1]))
-    positions = placed(op, flat(op, slots), count, reduce(op.Mul, [*sizes[:2], passes]))
+    positions = placed(op, flat(op, slots), count, reduce(op.Mul, [*sizes[:2], quota]))
     return op.Concat(*(op.Unsqueeze(column, [1]) for column in coordinates(op, positions, sizes)), axis=1)
 
 
