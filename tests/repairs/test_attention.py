@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.repairs.forms import MICROSOFT, check, integers
-from tests.support import model, normal, prepared
+from tests.support import built, model, normal, prepared, run_reference
 
 ANGLES = normal(32, 8)
 WEIGHTS = {"w": normal(8, 24) / 2, "b": normal(24), "cos": np.cos(ANGLES), "sin": np.sin(ANGLES)}
@@ -67,6 +67,34 @@ def test_rotary_embeddings(shape, places):
 def test_an_option_with_no_equal_is_named():
     proto = fused("float[2,5,8] x", "y", "Attention<num_heads=2, do_rotary=1>(x, w, b)")
     assert "do_rotary" in prepared(proto).work.blockers[0].reason
+
+
+@pytest.mark.parametrize(
+    ("rest", "call"),
+    [
+        ("", "y = Attention<is_causal=1>(q, k, v)"),
+        (", bool[2,1,n,m] mask", "y = Attention<scale=0.3>(q, k, v, mask)"),
+        (", bool[n,m] mask", "y = Attention<is_causal=1>(q, k, v, mask)"),
+        (", float[4,n,m] mask", "y = Attention<is_causal=1>(q, k, v, mask)"),
+        (", float[2,2,3,16] past", "y, a, b = Attention<is_causal=1>(q, k, v, , past, past)"),
+        (", float[2,n,64] x, float[2,m,32] z", "y = Attention<q_num_heads=4, kv_num_heads=2>(x, z, z)"),
+    ],
+)
+def test_the_standard_attention(rest, call):
+    outputs = ", ".join(f"float {name}" for name in call.partition(" =")[0].split(", "))
+    inputs = "float[2,4,n,16] q, float[2,2,m,16] k, float[2,2,m,16] v"
+    proto = model(f"({inputs}{rest}) => ({outputs}) {{ {call} }}", 23)
+    check("unfused_attention", proto, lambda **feed: run_reference(proto, feed))
+
+
+@pytest.mark.parametrize("kind", ["bool", "float16"])
+def test_a_masked_attention_stays_fused_and_zeroes_rows_that_are_all_masked(kind):
+    inputs = f"float16[2,4,n,16] q, float16[2,4,7,16] k, float16[2,4,7,16] v, {kind}[2,1,3,7] mask"
+    proto = model(f"({inputs}) => (float16 y) {{ y = Attention(q, k, v, mask) }}", 23)
+    allowed = np.broadcast_to(np.tri(3, 7, -1, bool), (2, 1, 3, 7))
+    mask = allowed if kind == "bool" else np.where(allowed, 0, -np.inf)
+    result = check("unfused_attention", proto, n=3, mask=mask, atol=5e-3)
+    assert built(result.path, result.profiles).fused_attentions == 1
 
 
 def test_flex_attention():

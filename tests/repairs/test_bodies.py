@@ -10,11 +10,7 @@ QKV = "{0}[n,4,m,16] q, {0}[n,2,m,16] k, {0}[n,2,m,16] v"
 @pytest.mark.parametrize(
     ("text", "opset"),
     [
-        (f"({QKV.format('float')}) => (float y) {{ y = Attention<is_causal=1>(q, k, v) }}", 23),
-        (
-            f"({QKV.format('float')}) => (float y, float a, float b) {{ y, a, b = Attention(q, k, v, , k, v) }}",
-            23,
-        ),
+        (f"({QKV.format('float')}) => (float y) {{ y = Attention<softcap=2.0>(q, k, v) }}", 23),
         (f"({QKV.format('float16')}) => (float16 y) {{ y = Attention<left_window_size=2>(q, k, v) }}", 25),
         ("(float[n,2,3] x) => (float y) { y = AffineGrid(x, size) }", 21),
         ('(float[n,2,4,4] x) => (float y) { y = SpaceToDepth<blocksize=2, mode="CRD">(x) }', 28),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.repairs.forms import MICROSOFT, check, integers
-from tests.support import model, normal, prepared, run
+from tests.support import built, model, normal, prepared, run
 
 ANGLES = normal(32, 8)
 WEIGHTS = {"cos": np.cos(ANGLES), "sin": np.sin(ANGLES), "sink": normal(4), "gain": normal(16)}
@@ -28,7 +28,7 @@ def grouped(new, past, total, attributes="", rest="", first="", operands="q, k")
         (", local_window_size=2", ", , , , , sink"),
     ],
 )
-@pytest.mark.parametrize(("new", "past", "lengths"), [(4, 0, [4, 2]), (4, 6, [4, 1]), (1, 5, [6, 3])])
+@pytest.mark.parametrize(("new", "past", "lengths"), [(4, 0, [4, 2]), (4, 6, [4, 1]), (1, 5, [6, 3]), (1, 8, [6, 3])])
 def test_rows_of_different_lengths(attributes, rest, new, past, lengths):
     check("group_query_attention", grouped(new, past, max(lengths), attributes, rest), last=np.subtract(lengths, 1))
 
@@ -43,6 +43,13 @@ def test_normalised_heads():
     )
     apart = grouped(3, 0, 3, ", do_rotary=1", ", cos, sin", steps, "q3, k3")
     check("group_query_attention", fused, lambda **feed: run(apart, feed), last=[2, 2])
+
+
+def test_a_step_writes_each_cache_once():
+    result = prepared(grouped(1, 64, 65, ", do_rotary=1", ", cos, sin"))
+    layers = built(result.path, result.profiles).layers
+    assert [output for kernel in layers for output in kernel.outputs].count("float32[2,2,65,16]") == 2
+    assert not {"Pad", "ScatterElements"} & set(result.ops)
 
 
 def test_a_cache_that_evicts_is_declined():

@@ -74,5 +74,5 @@ def assert_speeds_up(rule, form, trades=False):
     assert rule in [speedup.rule for speedup in after.speedups], after.notes
     assert_keeps_the_values(after, form)
     old, new = engine_of(before), engine_of(after)
-    assert not old or new.fused_attentions > old.fused_attentions or new.kernels < old.kernels
+    assert not old or old.worse_than(new)
     return old, new

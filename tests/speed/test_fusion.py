@@ -59,6 +59,9 @@ MISSPELT = {
         apart=[2, 4],
         picks=[0, 1, 3, 4],
     ),
+    "one_head_of_keys": form(
+        f"{SCORES}; c = Mul(s, cap); p = Softmax(c); {MIX}", "T[2,4,n,32] q, T[2,1,32,m] k, T[2,1,m,32] v"
+    ),
     "keys_first": form(
         "s = MatMul(k, q); p = Softmax<axis=2>(s); y = MatMul(v, p)", "T[2,4,32,n] q, T[2,4,m,32] k, T[2,4,32,m] v"
     ),

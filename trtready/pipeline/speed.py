@@ -13,7 +13,7 @@ from trtready.speed.check import with_speedups
 
 
 def has_work(options: Options, prepared: Prepared) -> bool:
-    return options.tune or any(entry.applies_to(prepared.model) for entry in chosen(options.skip_rule, trades=False))
+    return options.tune or any(entry.applies_to(prepared) for entry in chosen(options.skip_rule, trades=False))
 
 
 def speed_up(context: Context, setup: CheckSetup) -> Outcome[CheckSetup]:

@@ -26,7 +26,7 @@ def tune(context: Context, plain: Outcome[CheckSetup]) -> Outcome[CheckSetup]:
     """Try each trade on top of the best form so far. `plain` holds the model without any."""
     assert plain.product
     trades = chosen(context.options.skip_rule, trades=True)
-    trades = [trade for trade in trades if trade.applies_to(plain.product.prepared.model)]
+    trades = [trade for trade in trades if trade.applies_to(plain.product.prepared)]
     if not trades:
         return replace(plain, notes=[*plain.notes, "--tune found nothing to try in this model at this precision."])
     best, setup, leader = plain, plain.product, _measured(context, plain.product, [])

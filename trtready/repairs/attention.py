@@ -6,16 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtready.graph import Node, Value, dtypes
-from trtready.repairs.shared import fixed, operands, part, plus, size, trailing
+from trtready.repairs.shared import clamped, fixed, operands, part, plus, reshaped, size, trailing
 from trtready.repairs.shared.foreign import microsoft
 from trtready.repairs.shared.forms import check_foreign
 from trtready.repairs.shared.quantised import centred, note_emulation
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
 from trtready.shapes.solver import ShapeError
+from trtready.target import layers
 
 _MASK_FILTER = -10000.0
 _SWAP = (0, 2, 1, 3)
+_PLAIN_ATTRIBUTES = {"is_causal", "kv_num_heads", "q_num_heads", "scale"}
+_WINDOWS = {"left_window_size", "right_window_size"}
 
 
 def _refuse(node: Node, attributes: str = "", inputs: Sequence[int] = ()) -> None:
@@ -45,7 +48,11 @@ def _only(op: Ops, allowed: Value, scores: Value) -> Value:
 
 
 def _merged(op: Ops, weights: Value, v: Value) -> Value:
-    heads = op.Transpose(op.MatMul(weights, v), perm=_SWAP)
+    return _joined(op, op.MatMul(weights, v))
+
+
+def _joined(op: Ops, heads: Value) -> Value:
+    heads = op.Transpose(heads, perm=_SWAP)
     width = heads.dims[2] * heads.dims[3]
     return op.Reshape(heads, [0, 0, width if isinstance(width, int) else -1])
 
@@ -129,11 +136,11 @@ def group_query_attention(node: Node, op: Ops) -> list[Value]:
     check_foreign(node)
     _refuse(node, "k_quant_type v_quant_type sliding_window_cache", (12, 13, 16))
     attrs, (_, key, value, past_key, past_value, _, _, cosines, sines, given, bias) = node.attrs, operands(node, 11)
-    heads, shared = attrs["num_heads"], attrs["kv_num_heads"]
+    query, heads, shared = node[0], attrs["num_heads"], attrs["kv_num_heads"]
     if key is None or value is None:
-        q, k, v = op.multi("Split", 3, _heads(op, node[0], heads + 2 * shared), [heads, shared, shared], axis=1)
-    else:
-        q, k, v = _heads(op, node[0], heads), _heads(op, key, shared), _heads(op, value, shared)
+        width = fixed(node[0], 2, "hidden size") // (heads + 2 * shared)
+        query, key, value = op.multi("Split", 3, node[0], [heads * width, shared * width, shared * width], axis=2)
+    q, k, v = _heads(op, query, heads), _heads(op, key, shared), _heads(op, value, shared)
     q, k = _normalised(node, op, q, 14, "q_norm_epsilon"), _normalised(node, op, k, 15, "k_norm_epsilon")
     count, total = size(op, q, 2), op.cast(op.scalar(node[6]), dtypes.INT64)
     ends = op.Add(op.Reshape(op.cast(node[5], dtypes.INT64), [-1, 1]), 1)
@@ -146,7 +153,7 @@ def group_query_attention(node: Node, op: Ops) -> list[Value]:
             positions = op.Where(op.Equal(count, total), op.Add(first, places), given)
         q, k = (_rotated(op, x, cosines, sines, positions, attrs.get("rotary_interleaved")) for x in (q, k))
     if past_key and past_value:
-        k, v = (_cached(op, *pair, starts, places, total) for pair in ((past_key, k), (past_value, v)))
+        k, v = (_cached(op, *pair, starts, total) for pair in ((past_key, k), (past_value, v)))
     keys, queries = op.arange(size(op, k, 2)), op.Unsqueeze(places, [1, 3])
     allowed = op.Less(keys, trailing(op, ends, 2))
     if attrs.get("causal", 1):
@@ -156,13 +163,12 @@ def group_query_attention(node: Node, op: Ops) -> list[Value]:
     if window >= 0:
         newest = queries if empties else op.Min(queries, op.Sub(trailing(op, ends, 2), 1))
         allowed = op.And(allowed, op.Greater(keys, op.Sub(newest, window)))
-    each = [head * shared // heads for head in range(heads)]
-    scores = _scores(node, op, q, op.Gather(k, each, axis=1))
+    scores = _scores(node, op, q, _for_each_head(op, k, heads))
     if cap := attrs.get("softcap"):
         scores = op.Mul(op.Tanh(op.Div(scores, cap)), cap)
     if bias is not None:
         scores = op.Add(scores, op.Pad(bias, [0, op.Sub(size(op, k, 2), size(op, bias, 3))], None, [3]))
-    result = _merged(op, _weights(node, op, _only(op, allowed, scores)), op.Gather(v, each, axis=1))
+    result = _merged(op, _weights(node, op, _only(op, allowed, scores)), _for_each_head(op, v, heads))
     if empties:
         result = op.Where(trailing(op, op.Less(op.Sub(places, window - 1), ends), 1), result, 0)
     return [result, k, v]
@@ -196,12 +202,32 @@ def _weights(node: Node, op: Ops, scores: Value) -> Value:
     return part(op, op.Softmax(op.Concat(scores, column, axis=3), axis=3), 3, 0, -1)
 
 
-def _cached(op: Ops, past: Value, new: Value, starts: Value, places: Value, total: Value) -> Value:
-    """Return the new cache: the past up to each row's start, the new entries, and zeros. It grows only if full."""
-    length = size(op, past, 2)
-    kept = op.Where(op.Less(trailing(op, op.arange(length), 1), trailing(op, starts, 2)), past, 0)
-    grown = op.Pad(kept, [0, op.Max(op.Sub(total, length), 0)], None, [2])
-    return op.ScatterElements(grown, op.Expand(op.Unsqueeze(places, [1, 3]), op.Shape(new)), new, axis=2)
+def _for_each_head(op: Ops, x: Value, heads: int) -> Value:
+    """Repeat each head of keys or values for its group of queries, as exporters do."""
+    shared = fixed(x, 1, "number of heads")
+    if shared == heads:
+        return x
+    if heads % shared:
+        raise ShapeError(f"cannot share {shared} heads among {heads}")
+    spread = op.Expand(op.Unsqueeze(x, [2]), [1, 1, heads // shared, 1, 1])
+    return reshaped(op, spread, size(op, x, 0), heads, size(op, x, 2), size(op, x, 3))
+
+
+def _cached(op: Ops, past: Value, new: Value, starts: Value, total: Value) -> Value:
+    """Return the new cache: the past up to each row's start, the new entries, and zeros. It grows only if full.
+
+    Each place chooses its own source, so that one kernel writes the cache once.
+    """
+    batch, count = size(op, new, 0), size(op, new, 2)
+    length = op.Max(total, size(op, past, 2))
+    offsets = op.Sub(op.arange(length), starts)
+    rows = op.Add(clamped(op, offsets, 0, op.Sub(count, 1)), trailing(op, op.Mul(op.arange(batch), count), 1))
+    tokens = reshaped(op, op.Transpose(new, perm=_SWAP), op.Mul(batch, count), size(op, new, 1), size(op, new, 3))
+    offsets = op.Unsqueeze(offsets, [1, 3])
+    written = op.Where(op.Less(offsets, count), op.Transpose(op.Gather(tokens, rows), perm=_SWAP), 0)
+    growth = op.Sub(length, size(op, past, 2))
+    room = op.full([batch, size(op, new, 1), growth, size(op, new, 3)], 0, new.dtype)
+    return op.Where(op.Less(offsets, 0), op.Concat(past, room, axis=2), written)
 
 
 def _rotated(op: Ops, x: Value, cosines: Value, sines: Value, positions: Value, interleaved: int | None) -> Value:
@@ -227,6 +253,38 @@ def fused_rotary_embedding(node: Node, op: Ops) -> Value:
     return result if x.rank == 4 else op.Reshape(op.Transpose(result, perm=_SWAP), op.Shape(x))
 
 
+@rule(layers.unfused_attention, kind="rounding")
+def unfused_attention(node: Node, op: Ops) -> list[Value] | None:
+    """An Attention is in float32, has a cache, or has a mask, with which TensorRT gives no zeros for a row that is all
+    masked. It becomes two products and a Softmax that TensorRT fuses in half precision, and such rows are zeroed after.
+    """
+    attrs, (*_, mask, past_key, past_value, lengths) = node.attrs, operands(node, 7)
+    is_plain = {name for name, content in attrs.items() if content} <= _PLAIN_ATTRIBUTES and attrs.get("scale", 1) > 0
+    if not is_plain or attrs.keys() & _WINDOWS or lengths or node.uses_output(3) or node[0].dtype != node[2].dtype:
+        return None
+    q, k, v = node[0], node[1], node[2]
+    if q.rank == 3:
+        q, k, v = (_heads(op, x, attrs[f"{kind}_num_heads"]) for x, kind in ((q, "q"), (k, "kv"), (v, "kv")))
+    if past_key and past_value:
+        k, v = op.Concat(past_key, k, axis=2), op.Concat(past_value, v, axis=2)
+    if not all(isinstance(dim, int) for dim in (q.dims[1], q.dims[3], k.dims[1])):
+        return None
+    if mask and (mask.dims[-1:] != k.dims[2:3] or mask.dtype not in (dtypes.BOOL, q.dtype)):
+        return None
+    zero = op.constant(0, q.dtype)
+    # Behind a Cast, the builder does not trace the term back to booleans, which cost a pass of seven kernels.
+    bias = op.cast(op.Where(mask, 0.0, -math.inf), q.dtype) if mask and mask.dtype == dtypes.BOOL else mask
+    if attrs.get("is_causal"):
+        places = op.Add(op.arange(size(op, q, 2)), size(op, past_key, 2) if past_key else 0)
+        bias = op.Where(op.LessOrEqual(op.arange(size(op, k, 2)), trailing(op, places, 1)), bias or zero, -math.inf)
+    keys, values = (_for_each_head(op, x, fixed(q, 1, "number of heads")) for x in (k, v))
+    result = op.MatMul(op.Softmax(plus(op, _scores(node, op, q, keys), bias), axis=3), values)
+    if mask and bias:
+        is_empty = op.Equal(op.ReduceMax(bias, [-1]), -math.inf)
+        result = result if is_empty.const is not None and not is_empty.const.any() else op.Where(is_empty, 0, result)
+    return [result if node[0].rank == 4 else _joined(op, result), k, v]
+
+
 @rule("Exp", kind="rounding", phase=Phase.PATTERN)
 def exponential_of_log_softmax(node: Node, op: Ops) -> Value | None:
     """Exp of a LogSoftmax becomes a Softmax, which needs no guard against underflow and fuses into an attention."""
@@ -238,8 +296,7 @@ def exponential_of_log_softmax(node: Node, op: Ops) -> Value | None:
 def flex_attention(node: Node, op: Ops) -> Value:
     """TensorRT lacks FlexAttention, which becomes two products and a Softmax, with its modifiers inlined."""
     q, k, v = node
-    heads, shared = fixed(q, 1, "number of heads"), fixed(k, 1, "number of heads")
-    k, v = (op.Gather(x, [head * shared // heads for head in range(heads)], axis=1) for x in (k, v))
+    k, v = (_for_each_head(op, x, fixed(q, 1, "number of heads")) for x in (k, v))
 
     def modified(x: Value, name: str) -> Value:
         return op.inline(node.attrs[name], [x])[0] if name in node.attrs else x

@@ -20,7 +20,7 @@ from trtready.target.parse_check import misread_by_parser
 def refused_function(node: Node, op: Ops) -> list[Value] | None:
     """TensorRT lacks or misreads an operator that ONNX defines in terms of others, so the definition replaces it.
 
-    That covers the losses, AffineGrid, and Attention outside the limits of TensorRT's fused kernel, among others.
+    That covers the losses, AffineGrid, and an Attention with a window or a soft cap, among others.
     """
     return op.function_body(node)
 

@@ -12,6 +12,7 @@ from trtready.repairs.shared import derived
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import rule
 from trtready.speed.attention import LAYOUTS, PRODUCTS
+from trtready.speed.fusion import standing_for
 
 _ALIGNMENT = 8
 """Half-precision products are fastest when the summed axis is a multiple of this."""
@@ -62,9 +63,7 @@ def projection_biases(node: Node, op: Ops) -> Value | None:
 
     with_ones = op.Pad(x, [0] * (2 * x.rank - 1) + [extra], op.constant(1, x.dtype))
     longer = derived(op, weights, x.dtype, (depth + extra, width), with_the_bias)
-    product = Node("MatMul", [with_ones, longer], name=found.product.name)
-    product.origin, product.rules = found.product.origin, found.product.rules
-    return op.emit(product)[0]
+    return standing_for(op, found.product, "MatMul", [with_ones, longer])
 
 
 def _projection(node: Node) -> Projection | None:

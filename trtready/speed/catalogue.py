@@ -3,17 +3,18 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
-from trtready.graph import Model, Node
+from trtready.graph import Node
 from trtready.graph.clone import clone
 from trtready.graph.collector import collector_paused
 from trtready.graph.naming import assign_names
+from trtready.profiles.plan import ProfilePlan
 from trtready.rewrite.driver import Driver, Use
 from trtready.rewrite.findings import repairs_of
 from trtready.rewrite.opsets import opset_to_save
 from trtready.rewrite.prepared import Prepared
 from trtready.rewrite.rule import Rule, rules_in
 from trtready.shapes.solver import Solver
-from trtready.speed import biases, fusion, softmax
+from trtready.speed import biases, fusion, groups, softmax
 
 FAMILY = "speed"
 
@@ -27,15 +28,19 @@ class Speedup:
     """Says whether the rule has work at a node of its operators. It spares other models a copy and a sweep."""
     is_a_trade: bool = False
     """Whether it trades one cost for another, so that only `--tune` may choose it."""
+    pays: Callable[[Node, ProfilePlan], bool] = lambda node, plan: True
+    """Says whether that work gains anything over these profiles."""
 
-    def applies_to(self, model: Model) -> bool:
-        return any(node.op in self.rule.ops and self.finds(node) for node in model.graph.walk())
+    def applies_to(self, prepared: Prepared) -> bool:
+        nodes = (node for node in prepared.model.graph.walk() if node.op in self.rule.ops)
+        return any(self.finds(node) and self.pays(node, prepared.plan) for node in nodes)
 
 
-RULES = {rule.name: rule for module in (softmax, fusion, biases) for rule in rules_in(module, FAMILY)}
+RULES = {rule.name: rule for module in (softmax, fusion, groups, biases) for rule in rules_in(module, FAMILY)}
 SPEEDUPS = (
     Speedup(RULES["written_out_softmax"], softmax.softmax_ending_in),
     Speedup(RULES["misspelt_attention"], fusion.misspelling),
+    Speedup(RULES["repeated_heads"], groups.grouped_attention, pays=groups.decodes),
     Speedup(RULES["projection_biases"], biases.biased_projection, is_a_trade=True),
 )
 """In running order. Each has a sweep of its own, since it counts the readers of tensors that the last one dropped."""
@@ -49,7 +54,7 @@ def chosen(skipped: Collection[str], trades: bool) -> list[Speedup]:
 def sped_up(prepared: Prepared, speedups: Sequence[Speedup]) -> Prepared:
     """Return a copy with these rewrites, or `prepared` itself if none changes it."""
     for speedup in speedups:
-        if speedup.applies_to(prepared.model):
+        if speedup.applies_to(prepared):
             with collector_paused():
                 prepared = _rewritten(prepared, speedup.rule)
     return prepared

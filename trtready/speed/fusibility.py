@@ -87,7 +87,7 @@ def is_misspelt(attention: Attention, axes: Axes) -> bool:
         or works_on_another_shape
         or (len(axes.batch) < 2 and any(operand.sizes is None for operand in attention.operands))
         or padded_head_size(axes) is not None
-        or any(is_shared_by_the_batch(operand, axes) for operand in (axes.keys, axes.values))
+        or any(_is_broadcast_unfused(operand, attention, axes) for operand in (axes.keys, axes.values))
         or any(step.node.op == "Tanh" for step in attention.before)
         or not all(_is_fused_after_softmax(step, attention) for step in attention.after)
     )
@@ -106,11 +106,16 @@ def padded_head_size(axes: Axes) -> int | None:
 
 
 def is_shared_by_the_batch(operand: Labelled, axes: Axes) -> bool:
-    """Whether keys or values are broadcast in another way than over a group of heads."""
+    """Whether keys or values are broadcast along an axis of the batch."""
     if axes.regrouped is not None and operand is axes.values:
         return False
-    spread = [operand.size(label) == 1 for label in axes.batch if axes.queries.size(label) != 1]
-    return bool(spread) and (spread[0] or spread != sorted(spread))
+    return any(operand.size(label) == 1 != axes.queries.size(label) for label in axes.batch)
+
+
+def _is_broadcast_unfused(operand: Labelled, attention: Attention, axes: Axes) -> bool:
+    """TensorRT fuses a broadcast only over a part of the batch, and only if nothing is done to the scores."""
+    is_whole = all(operand.size(label) == 1 for label in axes.batch)
+    return is_shared_by_the_batch(operand, axes) and (is_whole or bool(attention.before))
 
 
 def change_by(step: Step, attention: Attention, axes: Axes) -> Change | None:
@@ -157,7 +162,7 @@ def _is_zero(value: Value) -> bool:
     return value.const is not None and value.const.size == 1 and not value.const.any()
 
 
-def _is_low(value: Value) -> bool:
+def is_low(value: Value) -> bool:
     return value.const is not None and bool((value.const.astype("f") <= _LOW_FILL).all())
 
 
@@ -173,8 +178,8 @@ def _repeats_the_mask(guard: Step, attention: Attention, axes: Axes) -> bool:
     for step in reversed(attention.before):
         node = step.node
         if node.op == "Where":
-            return _is_low(node[3 - step.position]) and _hidden_by(step, axes) == _hidden_by(guard, axes)
-        is_low_floor = node.op == "Max" and all(value is step.operand or _is_low(value) for value in node)
+            return is_low(node[3 - step.position]) and _hidden_by(step, axes) == _hidden_by(guard, axes)
+        is_low_floor = node.op == "Max" and all(value is step.operand or is_low(value) for value in node)
         if not (is_low_floor or node.op == "Cast" or node.op in LAYOUTS):
             return False
     return False

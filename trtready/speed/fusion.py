@@ -50,10 +50,10 @@ class _Writer:
         op, attention, axes = self._op, self._attention, self._axes
         queries = self._padded(self._arranged(axes.queries, (*self._batch, QUERY, HEAD)))
         keys = self._for_each_query(axes.keys, self._padded(self._arranged(axes.keys, (*self._batch, KEY, HEAD))))
-        scores = self._standing_for(attention.first, "MatMul", [queries, self._swapped(keys)])
+        scores = standing_for(op, attention.first, "MatMul", [queries, self._swapped(keys)])
         for step in attention.before:
             scores = self._repeated(step, scores)
-        weights = self._standing_for(attention.softmax, "Softmax", [scores], axis=-1)
+        weights = standing_for(op, attention.softmax, "Softmax", [scores], axis=-1)
 
         changes = [(step, change_by(step, attention, axes)) for step in attention.after]
         values = self._values()
@@ -78,7 +78,7 @@ class _Writer:
             scores if position == step.position else value and self._beside_the_scores(value, step)
             for position, value in enumerate(node.inputs)
         ]
-        return self._standing_for(node, node.op, operands, **node.attrs)
+        return standing_for(op, node, node.op, operands, **node.attrs)
 
     def _changed(self, step: Step, change: Change | None, result: Value) -> Value:
         """Return the result after what a step did to whole rows of the probabilities."""
@@ -184,8 +184,9 @@ class _Writer:
 
         return [size(x.dims[axis], axis) for axis in axes]
 
-    def _standing_for(self, old: Node, operator: str, operands: Sequence[Value | None], **attrs: Any) -> Value:
-        """Make a node that is reported under the name of an old one."""
-        node = Node(operator, operands, attrs, name=old.name)
-        node.origin, node.rules = old.origin, old.rules
-        return self._op.emit(node)[0]
+
+def standing_for(op: Ops, old: Node, operator: str, operands: Sequence[Value | None], **attrs: Any) -> Value:
+    """Make a node that is reported under the name of an old one."""
+    node = Node(operator, operands, attrs, name=old.name)
+    node.origin, node.rules = old.origin, old.rules
+    return op.emit(node)[0]
