@@ -19,6 +19,10 @@ def _has_a_fill_or_a_causal_past(node: Node) -> bool:
     return is_additive or (bool(node.attrs.get("is_causal")) and node.optional(4) is not None)
 
 
+def _is_real_inverse_of_a_given_length(node: Node) -> bool:
+    return bool(node.attrs.get("inverse") and node.attrs.get("onesided")) and node.optional(1) is not None
+
+
 _ONNX_RUNTIME_FAULTS: Mapping[str, tuple[Callable[[Node], bool], str]] = {
     "Attention": (
         _has_a_fill_or_a_causal_past,
@@ -28,6 +32,11 @@ _ONNX_RUNTIME_FAULTS: Mapping[str, tuple[Callable[[Node], bool], str]] = {
         ("AveragePool", "LpPool", "MaxPool"),
         (_is_dilated_and_same, "leaves the dilation out of a pooling's SAME padding"),
     ),
+    "Col2Im": (
+        lambda node: len(node.attrs.get("dilations", ())) > 2 and max(node.attrs["dilations"]) > 1,
+        "misplaces the dilated blocks of a Col2Im over more than two axes",
+    ),
+    "DFT": (_is_real_inverse_of_a_given_length, "pads and cuts the bins of an inverse real DFT wrongly"),
     "MeanVarianceNormalization": (lambda _: True, "divides by a variance of 0 in MeanVarianceNormalization"),
     **dict.fromkeys(
         ("LogSoftmax", "SoftmaxCrossEntropyLoss"), (lambda _: True, "rounds a log-probability near 0 to nothing")

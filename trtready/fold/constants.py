@@ -104,7 +104,7 @@ class Constants:
         output, operands = node.output, [value.tensor if value else None for value in node.inputs]
         kernel = kernels.quick_kernel(node)
         if kernel is None:
-            if read > (MOST_FORCED if force else _DEFERRED_BYTES):
+            if read > (MOST_FORCED if force else _DEFERRED_BYTES) or kernels.is_left_to_the_runtimes(node.op):
                 return None
             results = kernels.run_reference(node, self.model.opsets)
             return None if results is None else list(map(Tensor.of, results))

@@ -10,10 +10,13 @@ import onnx
 
 from trtready.graph import Node, dtypes, schemas
 from trtready.graph.dtypes import Array
+from trtready.graph.operators import names
 from trtready.graph.save import write_node
 from trtready.shapes.operators.indexing import python_slice
 
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+_MISJUDGED = names("AveragePool ConvTranspose DFT GRU GridSample LSTM LpPool MaxPool MaxUnpool RNN TfIdfVectorizer")
+"""Operators of which onnx.reference gets some valid forms wrong, as the fuzzer has shown."""
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -103,6 +106,11 @@ def is_defined(node: Node) -> bool:
 def run_quick(kernel: Callable[..., Any], operands: Sequence[Array | None], dtype: int) -> Array:
     with np.errstate(all="ignore"):
         return np.asarray(kernel(*operands)).astype(dtypes.to_numpy(dtype), copy=False)
+
+
+def is_left_to_the_runtimes(op: str) -> bool:
+    """Whether onnx.reference cannot be trusted with the operator. The rules or the builder fold such a node."""
+    return op in _MISJUDGED or op.startswith("ai.onnx.ml::")
 
 
 def run_reference(node: Node, opsets: dict[str, int]) -> list[Array] | None:

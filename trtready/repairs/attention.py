@@ -57,14 +57,15 @@ def _joined(op: Ops, heads: Value) -> Value:
     return op.Reshape(heads, [0, 0, width if isinstance(width, int) else -1])
 
 
-def _attend(node: Node, op: Ops, q: Value, k: Value, v: Value, mask: Value | None, bias: Value | None) -> Value:
-    scores, total = plus(op, _scores(node, op, q, k), bias), size(op, k, 2)
-    keys = op.arange(total)
+def _attend(
+    node: Node, op: Ops, q: Value, k: Value, v: Value, mask: Value | None, bias: Value | None, past: Value | None
+) -> Value:
+    scores, keys = plus(op, _scores(node, op, q, k), bias), op.arange(size(op, k, 2))
     if mask is not None:
         filtered = op.constant(node.attrs.get("mask_filter_value", _MASK_FILTER), scores.dtype)
         scores = op.Add(scores, op.Where(_unmasked(op, mask, keys, q), 0, filtered))
     if node.attrs.get("unidirectional"):
-        queries = op.Range(op.Sub(total, size(op, q, 2)), total, 1)
+        queries = op.Add(op.arange(size(op, q, 2)), 0 if past is None else size(op, past, -2))
         scores = _only(op, op.LessOrEqual(keys, trailing(op, queries, 1)), scores)
     return _merged(op, op.Softmax(scores, axis=3), v)
 
@@ -105,7 +106,7 @@ def fused_attention(node: Node, op: Ops) -> list[Value]:
     if past is not None:
         k, v = (op.Concat(op.Gather(past, index), new, axis=2) for index, new in enumerate((k, v)))
     present = [op.Concat(op.Unsqueeze(k, [0]), op.Unsqueeze(v, [0]), axis=0)] if node.uses_output(1) else []
-    return [_attend(node, op, q, k, v, mask, bias), *present]
+    return [_attend(node, op, q, k, v, mask, bias, past), *present]
 
 
 @rule(microsoft("MultiHeadAttention"), kind="rounding", phase=Phase.MEND)
@@ -127,7 +128,7 @@ def multi_head_attention(node: Node, op: Ops) -> list[Value]:
     q, k, v = (x if x.rank == 4 else _heads(op, x, node.attrs["num_heads"]) for x in given)
     if past_key is not None:
         k, v = op.Concat(past_key, k, axis=2), op.Concat(past_value, v, axis=2)
-    return [_attend(node, op, q, k, v, mask, bias), k, v]
+    return [_attend(node, op, q, k, v, mask, bias, past_key), k, v]
 
 
 @rule(microsoft("GroupQueryAttention"), kind="rounding", phase=Phase.MEND)

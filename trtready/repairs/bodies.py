@@ -1,6 +1,6 @@
 """Operators that ONNX defines in terms of others, and operands that must be constants."""
 
-from trtready.graph import Node, Value, schemas
+from trtready.graph import Node, Value, dtypes, schemas
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
 from trtready.target import layers, operators
@@ -20,8 +20,10 @@ from trtready.target.parse_check import misread_by_parser
 def refused_function(node: Node, op: Ops) -> list[Value] | None:
     """TensorRT lacks or misreads an operator that ONNX defines in terms of others, so the definition replaces it.
 
-    That covers the losses, AffineGrid, and an Attention with a window or a soft cap, among others.
+    That covers the losses, CenterCropPad, and an Attention with a window or a soft cap, among others.
     """
+    if node.op == "MeanVarianceNormalization" and node[0].dtype in dtypes.HALVES:
+        return None  # Its body is in float32, which a later rule casts the node to.
     return op.function_body(node)
 
 

@@ -140,8 +140,19 @@ def n_gram_counts(node: Node, op: Ops) -> Value | None:
     if attrs["mode"] == "IDF":
         counts = op.Min(counts, 1)
     if attrs["mode"] != "TF" and "weights" in attrs:
-        counts = op.Mul(counts, attrs["weights"])
+        counts = op.Mul(counts, _weights_by_column(table(node, "weights"), columns))
     return op.Squeeze(counts, [0]) if node[0].rank == 1 else counts
+
+
+def _weights_by_column(weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return each output column's weight, given those of the n-grams in the pool's order."""
+    if weights.shape != columns.shape:
+        raise ShapeError(f"has {weights.size} weights for {columns.size} n-grams")
+    by_column = np.ones(columns.max() + 1, np.float32)
+    by_column[columns] = weights
+    if not np.array_equal(by_column[columns], weights.astype(np.float32)):
+        raise Decline("it counts n-grams of different weights in one column")
+    return by_column
 
 
 def _column_of(op: Ops, tokens: list[Value], grams: np.ndarray, columns: np.ndarray, missing: int) -> Value:

@@ -50,6 +50,8 @@ def integers_in_float64(node: Node, op: Ops) -> Value | list[Value] | None:
         if period % 1 or whole.made_by("Mod"):
             return None
         return op.redo(node, [op.Div(op.cast(op.Mod(op.cast(whole, dtypes.INT64), period), dtypes.DOUBLE), divisor)])
+    if divisor == 1 and node.op != "Cast":
+        return node[0]
     if divisor <= 1 or divisor % 1 or node.output.dtype not in dtypes.INTEGERS | {dtypes.DOUBLE}:
         return None
     whole = op.cast(whole, dtypes.INT64)

@@ -3,7 +3,7 @@
 import math
 
 from trtready.graph import Node, Value, dtypes, is_random
-from trtready.repairs.shared import END, clamped, known, operands, part, single, size, trailing
+from trtready.repairs.shared import END, clamped, known, operands, part, plus, single, size, trailing
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Phase, rule
 from trtready.target import layers, operators
@@ -64,9 +64,9 @@ def cropping_pad(node: Node, op: Ops) -> list[Value]:
     return op.redo(node, [op.Slice(x, starts, ends, axes), [max(pad, 0) for pad in pads], *node.inputs[2:]])
 
 
-@rule(layers.dynamic_eye, kind="exact", general=True)
+@rule(layers.dynamic_eye, layers.half_precision_eye, kind="exact", general=True)
 def dynamic_eye(node: Node, op: Ops) -> Value:
-    """An EyeLike of dynamic size, which TensorRT refuses, becomes a comparison of row and column numbers."""
+    """An EyeLike of dynamic size, or in half precision, becomes a comparison of row and column numbers."""
     rows, columns = (op.arange(size(op, node[0], axis)) for axis in (0, 1))
     return op.cast(op.Equal(trailing(op, rows, 1), op.Sub(columns, node.attrs.get("k", 0))), node.output.dtype)
 
@@ -81,13 +81,17 @@ def one_hot_types(node: Node, op: Ops) -> Value:
     return op.Where(hits, op.Gather(node[2], 1), op.Gather(node[2], 0))
 
 
-@rule(layers.normalisation_statistics, kind="rounding")
+@rule(layers.normalisation_statistics, kind="rounding", general=True)
 def normalisation_statistics(node: Node, op: Ops) -> list[Value]:
     """The mean or deviation of a LayerNormalization is read, which TensorRT lacks. Both are computed beside it."""
     x = op.cast(node[0], node.attrs.get("stash_type", dtypes.FLOAT))
     mean, variance = _moments(op, x, list(range(node.attrs.get("axis", -1) % x.rank, x.rank)))
     inverse = op.Reciprocal(op.Sqrt(op.Add(variance, node.attrs.get("epsilon", 1e-5))))
-    return [op.LayerNormalization(*node.inputs, **node.attrs), mean, inverse]
+    if len(node.outputs) > 1:
+        return [op.LayerNormalization(*node.inputs, **node.attrs), mean, inverse]
+    # The node was misread. ONNX's own body for it cannot broadcast the scale or the bias.
+    normalised = op.cast(op.Mul(op.Sub(x, mean), inverse), node[0].dtype)
+    return [plus(op, op.Mul(normalised, node[1]), node.optional(2))]
 
 
 def _moments(op: Ops, x: Value, axes: list[int]) -> tuple[Value, Value]:
@@ -152,8 +156,11 @@ def shuffle_of_many_axes(node: Node, op: Ops) -> Value | None:
     if transpose is None or split is None or node.output.rank > MOST_RANK:
         return None
     sizes = [dim if isinstance(dim, int) else -1 for dim in split.output.dims]
-    if sizes.count(-1) > 1:
+    merged = [dim if isinstance(dim, int) else -1 for dim in node.output.dims]
+    if sizes.count(-1) > 1 or merged.count(-1) > 1:
         return None
+    if 0 in sizes:
+        return None if -1 in merged else op.full(merged, 0, node.output.dtype)
     x, order = split[0], list(range(len(sizes)))
     for place, axis in enumerate(transpose.attrs.get("perm") or order[::-1]):
         if (now := order.index(axis)) != place:
@@ -161,4 +168,4 @@ def shuffle_of_many_axes(node: Node, op: Ops) -> Value | None:
             x = op.Reshape(x, [max(math.prod(sizes[member] for member in block), -1) for block in blocks])
             x = op.Transpose(x, perm=[0, 2, 1, 3])
             order.insert(place, order.pop(now))
-    return op.Reshape(x, [dim if isinstance(dim, int) else -1 for dim in node.output.dims])
+    return op.Reshape(x, merged)

@@ -1,7 +1,7 @@
 """A NonZero whose hits are only written back or summed becomes arithmetic on its mask, with static shapes."""
 
 from trtready.graph import Node, Value, dtypes
-from trtready.repairs.shared import lowest, size, trailing
+from trtready.repairs.shared import highest, lowest, single, size, trailing
 from trtready.repairs.shared.safety import ELEMENTWISE, divides_by_data
 from trtready.repairs.shared.selecting import as_mask
 from trtready.rewrite.ops import Ops
@@ -49,15 +49,17 @@ def masked_reduction(node: Node, op: Ops) -> Value | None:
     if mask is None or dense is None or dense.dims != mask.dims + x.dims[1:]:
         return None
     hits = as_mask(op, mask)
-    fills = {"ReduceMax": lowest(x.dtype), "ReduceMin": -lowest(x.dtype)}
+    fills = {"ReduceMax": lowest(x.dtype), "ReduceMin": highest(x.dtype)}
     masked = op.Where(trailing(op, hits, x.rank - 1), dense, fills.get(node.op, 0))
     over = [*range(mask.rank), *(axis + mask.rank - 1 for axis in axes[1:])]
-    result = op.multi(node.op.replace("Mean", "Sum"), 1, masked, over, keepdims=0)[0]
     if node.op == "ReduceMean":
+        total = op.ReduceSum(single(op, masked), over, keepdims=0)  # Half precision holds neither it nor the count.
         count = op.ReduceSum(op.cast(hits, dtypes.INT64), keepdims=0)
         for axis in over[mask.rank :]:
             count = op.Mul(count, size(op, masked, axis))
-        result = op.Div(result, op.cast(op.Max(count, 1), x.dtype))
+        result = op.cast(op.Div(total, op.cast(op.Max(count, 1), total.dtype)), x.dtype)
+    else:
+        (result,) = op.multi(node.op, 1, masked, over, keepdims=0)
     return op.Unsqueeze(result, axes) if node.attrs.get("keepdims", 1) else result
 
 

@@ -42,6 +42,8 @@ def mixed_operand_types(node: Node, op: Ops) -> list[Value] | None:
 
 def _common_type(values: list[Value], model: Model) -> int:
     types = {value.dtype for value in values}
+    if len(types) == 1:
+        return types.pop()
     if not types & dtypes.FLOATS:
         promoted = dtypes.from_numpy(np.result_type(*map(dtypes.to_numpy, types)))
         return promoted if promoted in dtypes.INTEGERS else dtypes.INT64

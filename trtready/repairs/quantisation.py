@@ -137,6 +137,7 @@ def quantised_layer(node: Node, op: Ops) -> Value:
         and x_scale.sizes in ((), (1,))
         and w_scale.rank < 2
     ):
+        w_zero = op.Expand(op.Gather(op.Reshape(w_zero, [-1]), 0), op.Shape(w_scale))  # Either may be per channel.
         real = [
             op.DequantizeLinear(x, scales[0], x_zero),
             op.DequantizeLinear(weights, scales[1], w_zero, axis=axis % weights.rank),

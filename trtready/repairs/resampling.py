@@ -1,10 +1,10 @@
-"""Resize and GridSample in forms that TensorRT lacks."""
+"""Resize, GridSample and AffineGrid in forms that TensorRT lacks."""
 
 from functools import reduce
 from typing import Any
 
 from trtready.graph import Node, Value, dtypes
-from trtready.repairs.shared import clamped, operands, single, size, trailing
+from trtready.repairs.shared import clamped, fixed, operands, reshaped, single, size, trailing
 from trtready.repairs.shared.integers import limits
 from trtready.repairs.shared.rounding import lost_in_sum, minus_product
 from trtready.repairs.shared.windows import inside, taps
@@ -174,3 +174,27 @@ def one_dimensional_grid(node: Node, op: Ops) -> Value:
     """A GridSample reads a signal, and TensorRT samples only images and volumes. The signal gets a height of 1."""
     grid = op.Pad(op.Unsqueeze(node[1], [1]), [0, 1], None, [3])
     return op.Squeeze(op.redo(node, [op.Unsqueeze(node[0], [2]), grid])[0], [2])
+
+
+@rule("AffineGrid", kind="rounding")
+def affine_grid(node: Node, op: Ops) -> Value:
+    """TensorRT lacks AffineGrid. Each axis's positions are scaled by their column of the matrices, and summed.
+
+    With `align_corners`, a lone position lies at 1, as in ONNX Runtime.
+    """
+    theta = single(op, node[0])
+    axes = fixed(node[1], 0, "number of sizes") - 2
+
+    def column(index: int) -> Value:
+        return reshaped(op, op.Gather(theta, index, axis=2), size(op, theta, 0), *[1] * axes, axes)
+
+    grid = column(axes)
+    for index in range(axes):  # The columns go from the last axis to the first.
+        count = op.Gather(node[1], -1 - index)
+        length, doubled = op.cast(count, theta.dtype), op.Mul(op.cast(op.arange(count), theta.dtype), 2)
+        if node.attrs.get("align_corners"):
+            shares = op.Where(op.Equal(count, 1), 2, op.Div(doubled, op.Max(op.Sub(length, 1), 1)))
+        else:
+            shares = op.Div(op.Add(doubled, 1), length)
+        grid = op.Add(grid, op.Mul(trailing(op, op.Sub(shares, 1), index + 1), column(index)))
+    return op.cast(grid, node[0].dtype)

@@ -60,8 +60,11 @@ def tree_ensemble(node: Node, op: Ops) -> Value | list[Value]:
     if node.op.endswith("Regressor"):
         forest, aggregate = _listed_forest(node, "target"), attrs.get("aggregate_function", "SUM")
         targets = required(node, "n_targets")
-        scores = _scores(op, _leaves(op, x, forest), forest, targets, aggregate)
-        return transformed_targets(op, op.Add(scores, base), targets, transform)
+        leaves = _leaves(op, x, forest)
+        scores = op.Add(_scores(op, leaves, forest, targets, aggregate), base)
+        if targets > 1 and base.any():  # ONNX Runtime gives no base value to a target that no tree voted for.
+            scores = op.Where(_is_voted(op, leaves, forest, range(targets)), scores, 0)
+        return transformed_targets(op, scores, targets, transform)
     forest, names = _listed_forest(node, "class"), labels(node, op)
     count = fixed(names, 0, "number of classes")
     bases = table(node, "base_values").astype(np.float32)

@@ -133,6 +133,12 @@ def dynamic_eye(node: Node) -> bool:
     return node[0].sizes is None
 
 
+@limit("EyeLike", hint="Make it in float32, and cast it.", onnxruntime=True)
+def half_precision_eye(node: Node) -> bool:
+    """ONNX Runtime has no EyeLike in half precision."""
+    return not dtypes.HALVES.isdisjoint((node[0].dtype, node.output.dtype))
+
+
 @limit("OneHot", hint="Use int64 indices and depth, and float32 or int64 values.", onnxruntime=True)
 def one_hot_types(node: Node) -> bool:
     """ONNX Runtime has a OneHot for only a few combinations of types."""

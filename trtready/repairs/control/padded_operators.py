@@ -9,7 +9,7 @@ from trtready.graph import Node, Value, dims, dtypes
 from trtready.graph.data_sizes import from_contents, size_operands
 from trtready.graph.dims import Dim
 from trtready.graph.operators import names
-from trtready.repairs.shared import END, clamped, known, lowest, size, trailing
+from trtready.repairs.shared import clamped, highest, known, lowest, single, size, trailing
 from trtready.repairs.shared.safety import ELEMENTWISE, divides_by_data
 from trtready.repairs.shared.selecting import coordinates
 from trtready.rewrite.rule import Decline
@@ -39,7 +39,7 @@ def compute(pad: "Padding", node: Node) -> list[Value]:
         return [_product(pad, node)]
     if node.op == "TopK" and node.attrs.get("sorted", 1):
         axis, largest = node.attrs.get("axis", -1) % x.rank, node.attrs.get("largest", 1)
-        ranked = _masked(pad, x, [axis], lowest(x.dtype) if largest else -lowest(x.dtype) - 1)
+        ranked = _masked(pad, x, [axis], lowest(x.dtype) if largest else highest(x.dtype))
         if dims.at_least(pad.capacity(x.dims[axis]), pad.capacity(out.dims[axis])):
             return op.redo(node, [ranked, op.pack(_extent(pad, out.dims[axis]))])
     if node.subgraphs or any(value in pad.views or from_contents(value) for value in size_operands(node)):
@@ -56,19 +56,19 @@ def _along_axes(pad: "Padding", node: Node, rest: list[Value | None]) -> list[Va
     if node.op.startswith("Reduce"):
         given = known(op, node[1], "axes").tolist() if node.optional(1) else []
         axes = [a % x.rank for a in given] or ([] if node.attrs.get("noop_with_empty_axes") else range(x.rank))
-        fills = {"ReduceMax": lowest(x.dtype), "ReduceMin": -lowest(x.dtype) - 1, "ReduceProd": 1}
+        fills = {"ReduceMax": lowest(x.dtype), "ReduceMin": highest(x.dtype), "ReduceProd": 1}
         if node.op not in _SUMS and node.op not in fills:
             refuse(node)
         masked = _masked(pad, x, axes, fills.get(node.op, 0))
         if node.op != "ReduceMean" or set(axes).isdisjoint(loose):
             return op.redo(node, [masked, *rest])
         count = reduce(op.Mul, (pad.length(x.dims[a]) for a in axes))
-        total = op.ReduceSum(masked, list(axes), keepdims=node.attrs.get("keepdims", 1))
-        return [op.Div(total, op.cast(op.Max(count, 1), x.dtype))]
+        total = op.ReduceSum(single(op, masked), list(axes), keepdims=node.attrs.get("keepdims", 1))
+        return [op.cast(op.Div(total, op.cast(op.Max(count, 1), total.dtype)), x.dtype)]
     if node.op in ("Softmax", "LogSoftmax"):
         return op.redo(node, [_masked(pad, x, [(-1 if axis is None else axis) % x.rank], -math.inf)])
     if node.op in ("ArgMax", "ArgMin") and not node.attrs.get("select_last_index"):
-        fill = lowest(x.dtype) if node.op == "ArgMax" else min(-lowest(x.dtype) - 1, END)
+        fill = lowest(x.dtype) if node.op == "ArgMax" else highest(x.dtype)
         return op.redo(node, [_masked(pad, x, [(axis or 0) % x.rank], fill)])
     if node.op == "LayerNormalization":
         apart = max(loose) < (-1 if axis is None else axis) % x.rank

@@ -102,7 +102,15 @@ def single(op: Ops, x: Value) -> Value:
 
 
 def lowest(dtype: int) -> float:
+    """Return the value that no other of the type is below."""
+    if dtype == dtypes.BOOL:
+        return False
     return int(np.iinfo(dtypes.to_numpy(dtype)).min) if dtype in dtypes.INTEGERS else -math.inf
+
+
+def highest(dtype: int) -> float:
+    """Return the value that no other of the type is above."""
+    return int(np.iinfo(dtypes.to_numpy(dtype)).max) if dtype in dtypes.INTEGERS else math.inf
 
 
 def floor_divide(op: Ops, a: Value, b: Operand) -> Value:
