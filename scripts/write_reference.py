@@ -52,7 +52,7 @@ def options_page() -> str:
     rows = []
     for name, spec in SPECS.items():
         spelled = flag(f"no_{name}" if getattr(Options(), name) is True else name)
-        value = spec.metavar or "\\|".join(spec.allowed)
+        value = (spec.metavar or "|".join(spec.allowed)).replace("|", "\\|")
         others = f" Also {', '.join(f'`{alias}`' for alias in spec.aliases)}." if spec.aliases else ""
         meaning = spec.help.replace("<", "&lt;") + " Repeatable." * spec.many + others
         rows.append(f"| `{f'{spelled} {value}'.strip()}` | `{name}` | {meaning} |")

@@ -12,6 +12,10 @@ from typing import Any
 
 from trtready.errors import choices
 
+Release = tuple[int, int]
+"""A release of TensorRT, as its major and minor number."""
+OLDEST_RELEASE: Release = (10, 3)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class InMemory:
@@ -38,6 +42,36 @@ def path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
         raise ValueError("expected a path")
     return Path(os.path.expanduser(value))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
+
+
+def read_release(version: str) -> Release:
+    """Read a version such as 10.3 or 10.3.0.30."""
+    match = re.fullmatch(r"([0-9]{1,3})\.([0-9]{1,3})(\.[0-9a-z.]+)?", version)
+    if match is None:
+        raise ValueError("expected a release with its minor number, as in tensorrt:10.3")
+    return int(match[1]), int(match[2])
+
+
+def product_of(target: str) -> str:
+    return target.partition(":")[0]
+
+
+def release_of(target: str) -> Release | None:
+    _, colon, version = target.partition(":")
+    return read_release(version.strip()) if colon else None
+
+
+def target_name(value: object) -> str:
+    """Read a product, which for classic TensorRT may be followed by a release."""
+    given, products = text(value).strip().lower(), ("auto", "tensorrt", "rtx")
+    if product_of(given) not in products:
+        raise ValueError(choices(product_of(given), products))
+    if ":" in given and product_of(given) != "tensorrt":
+        raise ValueError("only classic TensorRT takes a release, as in tensorrt:10.3")
+    release = release_of(given)
+    if release and release < OLDEST_RELEASE:
+        raise ValueError("the oldest supported release is {}.{}".format(*OLDEST_RELEASE))
+    return "tensorrt:{}.{}".format(*release) if release else given
 
 
 def switch(value: object) -> bool:

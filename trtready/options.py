@@ -20,6 +20,7 @@ from trtready.option_values import (
     range_texts,
     settings,
     switch,
+    target_name,
     text,
     tolerance,
     whole,
@@ -80,9 +81,11 @@ class Options:
     target: str = field(
         default="auto",
         metadata=_spec(
-            "Which TensorRT to build for. auto: classic if it is installed, else TensorRT for RTX.",
+            "Which TensorRT to build for. auto: classic if it is installed, else TensorRT for RTX. "
+            "tensorrt:10.3 names a release of classic TensorRT; without one, the model suits all from 10.3 on.",
             "graph",
-            allowed=("auto", "tensorrt", "rtx"),
+            target_name,
+            "auto|tensorrt[:RELEASE]|rtx",
         ),
     )
     min_shapes: Sequence[str] = field(

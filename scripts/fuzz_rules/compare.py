@@ -34,7 +34,9 @@ def difference(got, want, tolerance):
 
 def with_known_row_shape(want, got):
     """Return the right output. A Loop that makes no pass has no row, so ONNX Runtime guesses the shape of one."""
-    return want.reshape(got.shape) if want.shape[:1] == got.shape[:1] == (0,) else want
+    passes = want.shape[: want.shape.index(0) + 1] if 0 in want.shape else None
+    is_same = passes is not None and got.shape[: len(passes)] == passes
+    return want.reshape(got.shape) if is_same else want
 
 
 def watch_shapes(model):

@@ -29,7 +29,7 @@ from .draft import GENERATORS, Draft, as_list, with_inner
 from .nesting import PLACES, Case, samples_of
 from .reference import REFUSALS, Invalid, meaning, on_evaluator, on_runtime
 
-TARGETS = ["rtx", "rtx", "tensorrt"]
+TARGETS = ["rtx", "rtx", "tensorrt", "rtx", "rtx", "tensorrt:11.1"]
 AGREES, BLOCKED, EXCUSED, INVALID, DIFFERS = "agrees", "blocked", "runtime's fault", "invalid", "DIFFERS"
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 from trtready.backends.child import Child, ChildError
 from trtready.errors import InputError, MachineError, OutOfMemory
+from trtready.option_values import product_of, read_release, release_of
 from trtready.options import Options
 from trtready.report import TITLES
 
@@ -94,7 +95,7 @@ def choose_target(asked: str) -> Product:
     """Resolve `--target` from the installed packages alone: no import, and no question to the GPU."""
     if asked == "auto":
         return "tensorrt" if is_installed("tensorrt") else "rtx"
-    return "tensorrt" if asked == "tensorrt" else "rtx"
+    return "tensorrt" if product_of(asked) == "tensorrt" else "rtx"
 
 
 def on_device(device: int) -> dict[str, str]:
@@ -127,6 +128,12 @@ def probe(target: Product, options: Options) -> Machine:
     if not is_installed(target):
         raise MachineError(
             f"{TITLES[target]} is not installed: run `{INSTALL[target]}` (Linux or Windows), or pass --no-build"
+        )
+    asked, installed = release_of(options.target), installed_version(target)
+    if asked and installed and read_release(installed) != asked:
+        raise MachineError(
+            f"--target {options.target} names another release than the installed {installed}",
+            "pass --no-build and build on the server, or use --target tensorrt",
         )
     return choose_gpu(target, options, ask_driver())
 

@@ -33,8 +33,8 @@ _ONNX_RUNTIME_FAULTS: Mapping[str, tuple[Callable[[Node], bool], str]] = {
         (_is_dilated_and_same, "leaves the dilation out of a pooling's SAME padding"),
     ),
     "Col2Im": (
-        lambda node: len(node.attrs.get("dilations", ())) > 2 and max(node.attrs["dilations"]) > 1,
-        "misplaces the dilated blocks of a Col2Im over more than two axes",
+        lambda node: node.output.rank != 4 and max(node.attrs.get("dilations", (1,))) > 1,
+        "misplaces the dilated blocks of a Col2Im that is not two-dimensional",
     ),
     "DFT": (_is_real_inverse_of_a_given_length, "pads and cuts the bins of an inverse real DFT wrongly"),
     "MeanVarianceNormalization": (lambda _: True, "divides by a variance of 0 in MeanVarianceNormalization"),

@@ -17,6 +17,7 @@ from trtready.errors import InputError, MachineError
 from trtready.farm.gpus import GpuType
 from trtready.farm.plan import PlannedBuild
 from trtready.farm.worker import Worker, unfinished
+from trtready.option_values import product_of
 from trtready.report.builds import Build
 from trtready.version import __version__
 
@@ -37,7 +38,7 @@ def needs_of(job: PlannedBuild, resources: Mapping[str, float]) -> dict[str, flo
         with contextlib.suppress(ValueError):
             if job.gpu.is_called(name) or (not job.gpu.name and GpuType.read(name).capability == job.gpu.capability):
                 return {"GPU": 1, _TYPE + name: 0.001}
-    if not job.gpu.name and job.gpu.capability in RTX_CAPABILITIES and job.options.target != "tensorrt":
+    if not job.gpu.name and job.gpu.capability in RTX_CAPABILITIES and product_of(job.options.target) != "tensorrt":
         return {}
     raise MachineError(
         f"no node of the Ray cluster has the GPU type {job.gpu}; it has {', '.join(types) or 'no GPU type'}: "

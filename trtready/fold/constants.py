@@ -103,13 +103,13 @@ class Constants:
     def _compute(self, node: Node, read: int, written: float, force: bool) -> list[Tensor] | None:
         output, operands = node.output, [value.tensor if value else None for value in node.inputs]
         kernel = kernels.quick_kernel(node)
+        if not kernels.is_defined(node):
+            return None
         if kernel is None:
             if read > (MOST_FORCED if force else _DEFERRED_BYTES) or kernels.is_left_to_the_runtimes(node.op):
                 return None
             results = kernels.run_reference(node, self.model.opsets)
             return None if results is None else list(map(Tensor.of, results))
-        if not kernels.is_defined(node):
-            return None
         assert output.sizes is not None
         if node.op in kernels.RESHAPES and operands[0] and isinstance(operands[0].source, Extent):
             return [Tensor(output.dtype, output.sizes, operands[0].source)]

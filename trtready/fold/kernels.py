@@ -98,6 +98,8 @@ def is_defined(node: Node) -> bool:
         if indices is None or node[1].dtype not in dtypes.INTEGERS or not isinstance(size, int):
             return False
         return bool(((-size <= indices) & (indices < size)).all())
+    if node.op == "ReduceMean":
+        return 0 not in node[0].dims
     if node.op == "Pow" and {node[0].dtype, node[1].dtype} <= dtypes.INTEGERS:
         return min(node[1].ints or [0]) >= 0
     return True

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from trtready.backends.machine import Gpu, Product, rtx_capabilities
 from trtready.inputs.selection import Selection
-from trtready.option_values import path
+from trtready.option_values import path, release_of
 from trtready.options import SPECS, Options
 from trtready.output.folder import ENGINE, MODEL, MODEL_FILES
 from trtready.output.store import Store, digest_of
@@ -145,7 +145,15 @@ def _setting(made_of: Ingredients, effects: Sequence[str], without: str = "") ->
         if SPECS[name].affects in effects and SPECS[name].read is not path and name not in ("target", without)
     }
     plugins = [digest_of(Path(library)) for library in made_of.options.plugin]
-    return made_of.target, chosen, plugins, _own_code(), platform.system(), platform.machine()
+    return (
+        made_of.target,
+        release_of(made_of.options.target),
+        chosen,
+        plugins,
+        _own_code(),
+        platform.system(),
+        platform.machine(),
+    )
 
 
 @functools.cache

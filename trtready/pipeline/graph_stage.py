@@ -14,6 +14,7 @@ from trtready.graph.collector import collector_paused
 from trtready.graph.files import Source
 from trtready.graph.load import load
 from trtready.inputs import Feed
+from trtready.option_values import product_of
 from trtready.options import Options
 from trtready.pipeline.batch import fold_with_the_right_batch
 from trtready.pipeline.folding import Folded, fold_graph, is_faulty, unfixed_if_to_blame
@@ -45,6 +46,7 @@ def make_target(name: str, options: Options, misread: Collection[tuple[str, str]
         if skipped not in rules:
             raise InputError(f"--skip-rule: no rule {skipped!r}: {choices(skipped, rules)}")
     ignored = {limit.name for skipped in options.skip_rule for limit in rules[skipped].limits if limit.silent}
+    name = options.target if product_of(options.target) == name else name  # The option may name a release.
     target = Target(name, ignored | NEED_A_PLUGIN if options.plugin else ignored)
     target.misread.update(misread)
     return target

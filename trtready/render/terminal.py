@@ -181,7 +181,9 @@ def _next(report: Report) -> Iterator[str]:
     elif report.status == "prepared":
         model = shlex.quote(str(Path(report.folder, "model.onnx")))
         ranges = "".join(f" {line}" for line in _profile(report) if line.startswith("--"))
-        yield f"To build and check it: trtready prepare {model} --target {report.target}{ranges} -o built"
+        asked = str(report.options.get("target", ""))
+        target = shlex.quote(asked) if ":" in asked else report.target
+        yield f"To build and check it: trtready prepare {model} --target {target}{ranges} -o built"
         yield f"Or, in that folder: {report.trtexec}"
     else:
         yield f"Open {Path(report.folder, 'report.html')}"

@@ -7,13 +7,13 @@ from functools import reduce
 import numpy as np
 
 from trtready.graph import Node, Value, dtypes
-from trtready.repairs.shared import clamped, doubling, known, single, size
+from trtready.repairs.shared import clamped, doubling, known, moved, reshaped, single, size
 from trtready.repairs.shared.matrices import eliminate
 from trtready.repairs.shared.windows import taps
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
 from trtready.shapes.operators.linear import einsum_labels
-from trtready.target import layers, types
+from trtready.target import classic_parser, layers, types
 
 _NEAR_ZERO = 0.25
 _MOST_EXPONENT = 126
@@ -101,16 +101,45 @@ def vector_times_batch(node: Node, op: Ops) -> Value:
     return op.Squeeze(op.MatMul(op.Unsqueeze(node[0], [0]), node[1]), [-2])
 
 
-@rule(layers.einsum_labels, kind="exact", general=True)
+@rule(layers.einsum_labels, classic_parser.ellipsis, classic_parser.diagonal_or_broadcast, kind="exact", general=True)
 def unusual_einsum_labels(node: Node, op: Ops) -> list[Value] | None:
-    """An Einsum has capitals or uneven ellipses, which TensorRT refuses. Every axis gets a lower-case label."""
-    operands, result = einsum_labels(node.attrs["equation"], [value.rank for value in node])
+    """An Einsum has capitals, ellipses, diagonals or axes that broadcast, in a form that TensorRT refuses.
+
+    Every axis gets a lower-case label. Diagonals are gathered, and axes of length 1 dropped, before the node.
+    """
+    values, operands, result = _plain_operands(node, op)
     used = dict.fromkeys(label for labels in operands for label in labels)
     if len(used) > len(string.ascii_lowercase):
         raise Decline("it has more than 26 labels")
     letters = str.maketrans(dict(zip(used, string.ascii_lowercase, strict=False)))
     equation = f"{','.join(map(''.join, operands))}->{''.join(result)}".translate(letters)
-    return None if equation == node.attrs["equation"] else op.redo(node, equation=equation)
+    return None if equation == node.attrs["equation"] else op.redo(node, values, equation=equation)
+
+
+def _plain_operands(node: Node, op: Ops) -> tuple[list[Value], list[list[str]], list[str]]:
+    """Return an Einsum's operands with no diagonal and no axis that broadcasts, their labels, and the result's."""
+    given, result = einsum_labels(node.attrs["equation"], [value.rank for value in node])
+    values, operands = list(node), list(map(list, given))
+    pairs = zip(operands, values, strict=True)
+    longer = {label for labels, x in pairs for label, dim in zip(labels, x.dims, strict=True) if dim != 1}
+    for index, labels in enumerate(operands):
+        x = values[index]
+        for axis in reversed(range(x.rank)):
+            if x.dims[axis] == 1 and labels[axis] in longer and x.rank > 1:
+                x = op.Squeeze(x, [axis])
+                del labels[axis]
+            elif (first := labels.index(labels[axis])) < axis:
+                x = _diagonal(op, x, first, axis)
+                del labels[axis]
+        values[index] = x
+    return values, operands, list(result)
+
+
+def _diagonal(op: Ops, x: Value, first: int, second: int) -> Value:
+    """Return the elements that have the same position along two axes. The first axis stays."""
+    length, paired = size(op, x, first), moved(op, moved(op, x, second, -1), first, -2)
+    flat = reshaped(op, paired, op.Shape(paired, end=-2), op.Mul(length, length))
+    return moved(op, op.Gather(flat, op.Mul(op.arange(length), op.Add(length, 1)), axis=-1), -1, first)
 
 
 @rule(types.operand_type, kind="exact", phase=Phase.TYPES)
@@ -118,12 +147,10 @@ def integer_einsum(node: Node, op: Ops) -> Value | None:
     """TensorRT has no Einsum of integers. The operands are lined up, multiplied and summed."""
     if node.op != "Einsum":
         return None
-    operands, result = einsum_labels(node.attrs["equation"], [value.rank for value in node])
-    if any(len(set(labels)) < len(labels) for labels in operands):
-        raise Decline("it takes a diagonal of integers")
+    values, operands, result = _plain_operands(node, op)
     order = list(dict.fromkeys([*result, *(label for labels in operands for label in labels)]))
     factors = []
-    for value, labels in zip(node, operands, strict=True):
+    for value, labels in zip(values, operands, strict=True):
         lined = (
             op.Transpose(value, perm=[labels.index(label) for label in order if label in labels]) if labels else value
         )

@@ -65,7 +65,11 @@ def _attend(
         filtered = op.constant(node.attrs.get("mask_filter_value", _MASK_FILTER), scores.dtype)
         scores = op.Add(scores, op.Where(_unmasked(op, mask, keys, q), 0, filtered))
     if node.attrs.get("unidirectional"):
-        queries = op.Add(op.arange(size(op, q, 2)), 0 if past is None else size(op, past, -2))
+        seen = op.constant(0) if past is None else size(op, past, -2)
+        queries = op.Add(op.arange(size(op, q, 2)), seen)
+        if k.dims[2] != q.dims[2] + (0 if past is None else past.dims[-2]):  # ONNX Runtime masks no key for the last.
+            is_last = op.Equal(op.arange(size(op, q, 2)), op.Sub(size(op, q, 2), 1))
+            queries = op.Where(is_last, size(op, k, 2), queries)
         scores = _only(op, op.LessOrEqual(keys, trailing(op, queries, 1)), scores)
     return _merged(op, op.Softmax(scores, axis=3), v)
 

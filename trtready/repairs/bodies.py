@@ -3,14 +3,17 @@
 from trtready.graph import Node, Value, dtypes, schemas
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
-from trtready.target import layers, operators
+from trtready.target import classic_parser, layers, operators
 from trtready.target.parse_check import misread_by_parser
 
 
 @rule(
     operators.no_importer,
     operators.no_kernel,
-    operators.recent_importer,
+    classic_parser.no_window_functions,
+    classic_parser.no_attention,
+    classic_parser.no_decoder_layers,
+    classic_parser.scale_for_each_channel,
     layers.unfused_attention,
     layers.ignored_attribute,
     misread_by_parser,

@@ -9,7 +9,7 @@ from trtready.repairs.shared import fixed, plus, reshaped, single, size, trailin
 from trtready.repairs.shared.windows import inside, per_axis, slide, taps
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, rule
-from trtready.target import operators, windows
+from trtready.target import classic_parser, operators, windows
 
 
 @rule(windows.unusual_kernel, kind="rounding")
@@ -75,9 +75,12 @@ def strided_and_dilated(node: Node, op: Ops) -> list[Value]:
     return op.redo(node, [node[0], op.force(weights), node.optional(2)], dilations=None, kernel_shape=None)
 
 
-@rule(operators.missing_plugin, kind="rounding")
+@rule(operators.missing_plugin, classic_parser.uneven_deformable_convolution, kind="rounding")
 def deformable_convolution(node: Node, op: Ops) -> Value:
-    """TensorRT for RTX lacks DeformConv. GridSample reads the shifted positions, and a 1x1 Conv applies the weights."""
+    """TensorRT for RTX lacks DeformConv, and classic TensorRT some of its forms.
+
+    GridSample reads the shifted positions, and a 1x1 Conv applies the weights.
+    """
     x, weights, offsets, mask = node[0], node[1], single(op, node[2]), node.optional(4)
     if x.rank != 4:
         raise Decline("it is not two-dimensional")

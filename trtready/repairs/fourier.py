@@ -8,7 +8,7 @@ from trtready.graph import Node, Value, dtypes
 from trtready.repairs.shared import fixed, known, moved, operands, part, reshaped, single, size, trailing
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, rule
-from trtready.target import layers, operators
+from trtready.target import classic_parser, layers, operators
 
 _LONGEST_DIRECT = 1024
 _LONGEST_PRIME = 4096
@@ -97,9 +97,12 @@ def _roots(op: Ops, rows: Value, columns: Value, length: Value, sign: int, dtype
     return op.Cos(angles), op.Sin(angles)
 
 
-@rule(layers.complex_stft, operators.computed_operand, kind="rounding")
+@rule(layers.complex_stft, classic_parser.no_stft, operators.computed_operand, kind="rounding")
 def unusual_stft(node: Node, op: Ops) -> Value | None:
-    """An STFT has a complex signal, or a window or step that is known only at run time. Its frames go through a DFT."""
+    """An STFT has a complex signal, or a window or step that is known only at run time. Its frames go through a DFT.
+
+    So do those of any STFT for classic TensorRT before 10.5, which lacks the operator.
+    """
     if node.op != "STFT":
         return None
     signal, step, (_, _, window, given) = node[0], op.cast(op.scalar(node[1]), dtypes.INT64), operands(node, 4)

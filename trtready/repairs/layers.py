@@ -6,7 +6,7 @@ from trtready.graph import Node, Value, dtypes, is_random
 from trtready.repairs.shared import END, clamped, known, operands, part, plus, single, size, trailing
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Phase, rule
-from trtready.target import layers, operators
+from trtready.target import classic_parser, layers, operators
 from trtready.target.boundary import MOST_RANK
 
 _INT32_END = 2**31 - 1
@@ -24,9 +24,9 @@ def lone_axis(node: Node, op: Ops) -> Value:
     return op.Squeeze(op.redo(node, [op.Unsqueeze(node[0], [0])], axis=1)[0], [0])
 
 
-@rule(layers.slice_without_axes, kind="exact")
+@rule(layers.slice_without_axes, classic_parser.steps_without_axes, kind="exact")
 def slice_without_axes(node: Node, op: Ops) -> Value | None:
-    """A Slice names no axes and has fewer starts than its input has axes, which TensorRT refuses. It gets them."""
+    """A Slice names no axes, which TensorRT refuses if it has too few starts, and classic with steps. It gets them."""
     count = node[1].sizes
     return op.Slice(node[0], node[1], node[2], range(count[0]), node.optional(4)) if count else None
 
@@ -55,9 +55,9 @@ def backward_slice_to_the_end(node: Node, op: Ops) -> list[Value] | None:
     return None if ends == node[2].ints else op.multi("Slice", 1, node[0], node[1], ends, node.optional(3), steps)
 
 
-@rule(layers.cropping_pad, kind="exact")
+@rule(layers.cropping_pad, classic_parser.negative_pads, kind="exact")
 def cropping_pad(node: Node, op: Ops) -> list[Value]:
-    """A Pad that wraps or reflects also crops, and TensorRT would read past the crop. A Slice crops first."""
+    """A Pad also crops. TensorRT would wrap or reflect past the crop, and classic refuses it. A Slice crops first."""
     x, pads, given = node[0], node[1].ints or [], node.optional(3)
     axes = range(x.rank) if given is None else known(op, given, "axes").tolist()
     starts, ends = [max(-pad, 0) for pad in pads[: len(axes)]], [pad if pad < 0 else END for pad in pads[len(axes) :]]
@@ -71,9 +71,9 @@ def dynamic_eye(node: Node, op: Ops) -> Value:
     return op.cast(op.Equal(trailing(op, rows, 1), op.Sub(columns, node.attrs.get("k", 0))), node.output.dtype)
 
 
-@rule(layers.one_hot_types, kind="exact", general=True)
+@rule(layers.one_hot_types, classic_parser.computed_depth, kind="exact", general=True)
 def one_hot_types(node: Node, op: Ops) -> Value:
-    """A OneHot has types that ONNX Runtime has no kernel for, and becomes a comparison with each position."""
+    """A OneHot has types that ONNX Runtime lacks, or for classic TensorRT a computed depth. It becomes a comparison."""
     indices, depth = op.cast(node[0], dtypes.INT64), op.cast(op.scalar(node[1]), dtypes.INT64)
     axis = node.attrs.get("axis", -1) % (indices.rank + 1)
     indices = op.Unsqueeze(op.Where(op.Less(indices, 0), op.Add(indices, depth), indices), [axis])

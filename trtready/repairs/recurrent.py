@@ -7,7 +7,7 @@ from trtready.graph import Node, Value, dtypes
 from trtready.repairs.shared import clamped, fixed, operands, part, plus, size, trailing
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, rule
-from trtready.target import layers
+from trtready.target import classic_parser, layers
 
 Function = Callable[[Value], Value]
 
@@ -47,7 +47,7 @@ def empty_sequence(node: Node, op: Ops) -> list[Value]:
     return [whole, *(op.Where(is_empty, 0, state) for state in states)]
 
 
-@rule(layers.unusual_cell, kind="rounding", general=True)
+@rule(layers.unusual_cell, classic_parser.activation_parameters, kind="rounding", general=True)
 def unusual_cell(node: Node, op: Ops) -> list[Value]:
     """A recurrent layer has coupled gates, a clip or activations that TensorRT refuses or misreads.
 

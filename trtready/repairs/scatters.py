@@ -7,14 +7,14 @@ from trtready.repairs.shared import doubling, fixed, floor_divide, moved, part, 
 from trtready.repairs.shared.integers import limits
 from trtready.rewrite.ops import Operator, Ops
 from trtready.rewrite.rule import Decline, Phase, rule
-from trtready.target import layers
+from trtready.target import classic_parser, layers
 from trtready.target.sizes import MOST_TOP_K, most_kept
 
 _COMBINERS = {"add": "Add", "mean": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 _MOST_ROUNDS = 32
 
 
-@rule(layers.reducing_scatter, layers.scatter_plugin, kind="rounding")
+@rule(layers.reducing_scatter, layers.scatter_plugin, classic_parser.narrow_updates, kind="rounding")
 def reducing_scatter(node: Node, op: Ops) -> Value:
     """A scatter adds or otherwise combines updates that share a target, which TensorRT needs a plugin for.
 

@@ -2,9 +2,9 @@
 
 import math
 
-from trtready.graph import Model, Node, Value, dtypes
+from trtready.graph import Model, Node, Value, dims, dtypes
 from trtready.graph.operators import MOVERS, names
-from trtready.repairs.shared import trailing
+from trtready.repairs.shared import clamped, trailing
 from trtready.repairs.shared.integers import (
     CARRIERS,
     LARGE_WEIGHT,
@@ -68,6 +68,10 @@ def narrow_integers(node: Node, op: Ops) -> Value | list[Value] | None:
         return [narrow(op, results[0], x.dtype, wraps=not selects), *results[1:]]
     if x.dtype == dtypes.UINT64 and (result := _on_uint64(node, op)) is not None:
         return result
+    if node.op in ("ReduceMax", "ReduceMin") and not all(dims.at_least(dim, 1) for dim in x.dims):
+        # Of no elements, the result is the end of the narrow type, and not of its carrier.
+        (extreme,) = op.redo(node, [widen(op, x), *node.inputs[1:]])
+        return narrow(op, clamped(op, extreme, *limits(x.dtype)), x.dtype, wraps=False)
     wraps = node.op not in _IN_RANGE
     return retyped(op, node, CARRIERS, lambda value: widen(op, value), lambda value, to: narrow(op, value, to, wraps))
 

@@ -10,7 +10,6 @@ import numpy as np
 from trtready.graph import Model, Node, Value, dtypes, schemas
 from trtready.shapes.form import check_attribute_values
 from trtready.shapes.solver import ShapeError
-from trtready.target.cpu_kernels import NO_KERNEL_AFTER_OLDEST
 
 if TYPE_CHECKING:
     from trtready.rewrite.ops import Ops
@@ -216,15 +215,16 @@ def _upgrade_group_norm(node: Node, op: "Ops") -> None:
 
 
 def opset_to_save(model: Model) -> int:
-    """Return the model's own opset, kept within what ONNX Runtime loads, and raised until it has every form used."""
+    """Return the lowest opset, from the working one on, that has every form used.
+
+    Older parsers read that, and ONNX Runtime has the most kernels for it.
+    """
     forms = {
         (node.op, tuple(node.attrs), tuple([value.dtype if value else 0 for value in node.inputs]), node.output.dtype)
         for node in model.graph.walk()
         if "::" not in node.op
     }
-    opset = min(max(model.opsets[""], schemas.OLDEST), schemas.NEWEST)
-    if any(form[0] in NO_KERNEL_AFTER_OLDEST for form in forms):
-        opset = schemas.OLDEST
+    opset = schemas.OLDEST
     for form in forms:
         opset = max(opset, next((v for v in range(opset, schemas.NEWEST + 1) if _fits(v, *form)), opset))
     return opset

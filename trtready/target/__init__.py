@@ -8,9 +8,11 @@ from functools import cache
 
 from trtready.errors import BUGS, internal_fault
 from trtready.graph import Node, UnknownRank, is_invalid
+from trtready.option_values import product_of, release_of
 from trtready.target import (
     blocks,
     builder_faults,
+    classic_parser,
     control,
     layers,
     operands,
@@ -26,6 +28,7 @@ from trtready.target.limit import ANY, Limit, limits_in
 FAMILIES = (
     blocks,
     builder_faults,
+    classic_parser,
     control,
     layers,
     operands,
@@ -51,13 +54,20 @@ def limits() -> dict[str, Limit]:
 
 
 class Target:
-    """One TensorRT product, as the limits that it sets. `ignored` names limits not to apply."""
+    """One TensorRT product, as the limits that it sets. `ignored` names limits not to apply.
+
+    `name` may end in a release, as in `tensorrt:10.3`. Without one, the model has to suit every supported release.
+    """
 
     def __init__(self, name: str, ignored: Collection[str] = ()) -> None:
-        self.name = name
+        self.name, self.release = product_of(name), release_of(name)
         self.misread: set[tuple[str, str]] = set()
         """The nodes that the parse check has caught, each as the user's name for it and an operator."""
-        self._limits = [entry for entry in limits().values() if name in entry.targets and entry.name not in ignored]
+        self._limits = [
+            entry
+            for entry in limits().values()
+            if entry.holds_for(self.name, self.release) and entry.name not in ignored
+        ]
         self._by_form: dict[tuple[str, frozenset[int]], list[Limit]] = {}
 
     def refusals(self, node: Node) -> tuple[str, ...]:

@@ -27,28 +27,26 @@ _WITHOUT_IMPORTER = """
     ai.onnx.preview::FlexAttention
 """
 _PLUGIN = "Load a library that has it with --plugin, or replace it with --surgery edit.py."
-_SHIPPED_PLUGINS = names("""
-    BatchTilePlugin_TRT BatchedNMSDynamic_TRT BatchedNMS_TRT Clip_TRT CoordConvAC CropAndResize CropAndResizeDynamic
-    CustomEmbLayerNormPluginDynamic CustomFCPluginDynamic CustomGeluPluginDynamic CustomQKVToContextPluginDynamic
-    CustomSkipLayerNormPluginDynamic DecodeBbox3DPlugin DetectionLayer_TRT DisentangledAttention_TRT
-    EfficientNMS_ONNX_TRT EfficientNMS_TRT FlattenConcat_TRT GenerateDetection_TRT GridAnchorRect_TRT GridAnchor_TRT
-    GroupNormalizationPlugin InstanceNormalization_TRT LReLU_TRT ModulatedDeformConv2d MultilevelCropAndResize_TRT
-    MultilevelProposeROI_TRT MultiscaleDeformableAttnPlugin_TRT NMSDynamic_TRT NMS_TRT Normalize_TRT
-    PillarScatterPlugin PriorBox_TRT Proposal ProposalDynamic ProposalLayer_TRT PyramidROIAlign_TRT ROIAlign_TRT
-    RPROI_TRT Region_TRT Reorg_TRT ResizeNearest_TRT SpecialSlice_TRT VoxelGeneratorPlugin
+_DROPPED_PLUGINS = names("""
+    BatchTilePlugin_TRT BatchedNMSDynamic_TRT BatchedNMS_TRT Clip_TRT CoordConvAC CropAndResize CustomGeluPluginDynamic
+    EfficientNMS_ONNX_TRT LReLU_TRT NMSDynamic_TRT NMS_TRT Normalize_TRT Proposal ProposalDynamic SpecialSlice_TRT
 """)
-"""The plugins in TensorRT 10's own library. Later releases drop some, and then the parser names the node."""
+"""The plugins that TensorRT's own library had until release 11.0."""
+_SHIPPED_PLUGINS = _DROPPED_PLUGINS | names("""
+    CropAndResizeDynamic CustomEmbLayerNormPluginDynamic CustomFCPluginDynamic CustomQKVToContextPluginDynamic
+    CustomSkipLayerNormPluginDynamic DecodeBbox3DPlugin DetectionLayer_TRT DisentangledAttention_TRT DistCollective
+    EfficientNMS_Explicit_TF_TRT EfficientNMS_Implicit_TF_TRT EfficientNMS_TRT FlattenConcat_TRT GenerateDetection_TRT
+    GridAnchorRect_TRT GridAnchor_TRT GroupNormalizationPlugin InstanceNormalization_TRT ModulatedDeformConv2d
+    MultilevelCropAndResize_TRT MultilevelProposeROI_TRT MultiscaleDeformableAttnPlugin_TRT PillarScatterPlugin
+    PriorBox_TRT ProposalLayer_TRT PyramidROIAlign_TRT ROIAlign_TRT RPROI_TRT Region_TRT Reorg_TRT ResizeNearest_TRT
+    TopkLastDim VoxelGeneratorPlugin
+""")
+"""The operators beyond ONNX's that some release of classic TensorRT has, in its parser or its library of plugins."""
 
 
 @limit(_WITHOUT_IMPORTER, hint=_OUTSIDE)
 def no_importer(node: Node) -> bool:
     """TensorRT does not have this operator."""
-    return True
-
-
-@limit("RMSNormalization RotaryEmbedding", only="tensorrt", hint=_OUTSIDE)
-def recent_importer(node: Node) -> bool:
-    """Not every supported release of TensorRT has this operator."""
     return True
 
 
@@ -76,7 +74,19 @@ def unknown_plugin(node: Node) -> bool:
     return _is_foreign(node.op) and schemas.split(node.op)[1] not in _SHIPPED_PLUGINS
 
 
-NEED_A_PLUGIN = frozenset({unknown_operator.name, unknown_plugin.name})
+@limit(ANY, only="tensorrt", since="11.0", hint=_PLUGIN)
+def dropped_plugin(node: Node) -> bool:
+    """TensorRT no longer has the plugin for this operator."""
+    return schemas.split(node.op)[1] in _DROPPED_PLUGINS
+
+
+@limit(ANY, only="tensorrt", before="11.0", hint=_PLUGIN)
+def later_plugin(node: Node) -> bool:
+    """TensorRT does not yet have the plugin for this operator."""
+    return schemas.split(node.op)[1] == "TopkLastDim"
+
+
+NEED_A_PLUGIN = frozenset(entry.name for entry in (unknown_operator, unknown_plugin, dropped_plugin, later_plugin))
 """The limits that `--plugin` lifts."""
 
 

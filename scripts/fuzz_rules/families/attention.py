@@ -63,7 +63,7 @@ def _key_mask(g, batch, count, total):
         case "spans":
             ends, starts = (
                 g.input("int32", [batch], between(total, total)),
-                g.input("int32", [batch], between(0, total - count)),
+                g.input("int32", [batch], between(0, count * -1 + total)),
             )
             return g.Concat(ends, starts, axis=0)
         case "keys" | "pairs" as kind:

@@ -252,29 +252,30 @@ def uneven_branches(g):
     return g.pick([g.Reshape(g.Relu(y), [-1]), g.ReduceSum(y, keepdims=0), g.Flatten(y, axis=1)])
 
 
-def _read(g, sequence, rank=2):
-    """Return a tensor from a sequence, perhaps after it was edited."""
-    match g.pick("length member member join stack"):
+def _read(g, sequence, rank=2, uneven=None):
+    """Return a tensor from a sequence, whose members may differ in length along the axis `uneven`."""
+    match g.pick("length member member join" + " stack" * (uneven is None)):
         case "length":
             return g.SequenceLength(sequence)
         case "member":
             return g.SequenceAt(sequence, g.operand(g.pick(["int64", "int32"]), [], between(-2, 1)))
         case "join":
-            return g.ConcatFromSequence(sequence, axis=g.axis(rank))
+            return g.ConcatFromSequence(sequence, axis=g.axis(rank) if uneven is None else uneven)
     return g.ConcatFromSequence(sequence, axis=g.axis(rank + 1), new_axis=1)
 
 
 @generator
 def sequence(g):
     x, rank = g.input("float32", [g.size(2, 6), WIDTH]), 2
-    match g.pick("members rows rows chunks lengths branch"):
+    kind, axis = g.pick("members rows rows chunks lengths branch"), g.axis(2)
+    match kind:
         case "members":
             held = g.SequenceConstruct(*(g.pick([x, g.Neg(x), _rows(g)]) for _ in range(g.int(1, 3))))
         case "rows":
             keeps = g.flag()
             held, rank = g.SplitToSequence(x, axis=g.axis(2), keepdims=keeps), 1 if keeps == 0 else 2
         case "chunks":
-            held = g.SplitToSequence(x, g.int(1, 3), axis=g.axis(2), keepdims=g.flag())
+            held = g.SplitToSequence(x, g.int(1, 3), axis=axis, keepdims=g.flag())
         case "lengths":
             held = g.SplitToSequence(x, g.Concat([1], g.Sub(g.Shape(x, end=1), [2]), [1], axis=0))
         case _:
@@ -292,21 +293,21 @@ def sequence(g):
                 body = g.subgraph(g.Neg, ("float32", [None] * rank))
                 body.output[0].type.CopyFrom(body.input[0].type)
                 held = g.SequenceMap(held, body=body)
-    return _read(g, held, rank)
+    return _read(g, held, rank, {"members": 0, "lengths": 0, "chunks": axis}.get(kind))
 
 
 @generator
 def list_in_loop(g):
-    x, (trips, first, goes_on) = _rows(g), _control(g)
+    x, (trips, first, goes_on), uneven = _rows(g), _control(g), g.maybe(0, 0.3)
     kind = helper.make_sequence_type_proto(helper.make_tensor_type_proto(g.element_type("float32"), None))
 
     def body(index, going, held):
-        piece = g.Add(g.pick([x, x, g.Slice(x, [0], g.Unsqueeze(index, [0]), [0])]), g.cast(index, "float32"))
+        piece = g.Add(g.Slice(x, [0], g.Unsqueeze(index, [0]), [0]) if uneven == 0 else x, g.cast(index, "float32"))
         held = g.SequenceInsert(held, piece, g.maybe(0, 0.2))
         return [goes_on(index, going), g.SequenceErase(held, 0) if g.chance(0.2) else held]
 
     start = g.pick([g.SequenceEmpty(), g.SequenceConstruct(x), g.SequenceConstruct(x, g.Neg(x))])
-    return _read(g, g.loop(trips, first, [(start, kind)], body)[0])
+    return _read(g, g.loop(trips, first, [(start, kind)], body)[0], uneven=uneven)
 
 
 @generator

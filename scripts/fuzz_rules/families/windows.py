@@ -77,7 +77,8 @@ def pooling(g):
     attributes, sizes = window(g, kernel)
     attributes |= {"kernel_shape": kernel, "ceil_mode": None if "auto_pad" in attributes else g.flag()}
     shape = [g.size(1, 2), g.size(1, 2), *sizes]
-    is_misplaced = attributes.get("auto_pad", "").startswith("SAME") and attributes["dilations"]
+    has_gaps = attributes["dilations"] or (np.array(attributes["strides"] or 1) > kernel).any()
+    is_misplaced = attributes.get("auto_pad", "").startswith("SAME") and has_gaps
     shape = list(map(least, shape)) if is_misplaced else shape
     if op == "MaxPool":
         x = g.input(g.pick([*SINGLE_OR_HALF, "float64", "int8", "uint8"]), shape, g.pick([ordinary, ORDERED]))
@@ -85,14 +86,14 @@ def pooling(g):
     else:
         x = g.input(g.pick(SINGLE_OR_HALF), shape)
         attributes |= {"p": g.maybe(g.int(1, 4))} if op == "LpPool" else {"count_include_pad": g.flag()}
-    if is_misplaced:  # ONNX Runtime leaves the dilation out of such padding, so the twin spells it out.
+    if is_misplaced:  # ONNX Runtime leaves the dilation out of such padding, and lets it go below 0.
         g.twin = g.node(op, x, **attributes | {"auto_pad": None, "pads": _same_padding(shape[2:], attributes)})
     return g.node(op, x, **attributes)
 
 
 def _same_padding(sizes, attributes):
     kernel = np.array(attributes["kernel_shape"])
-    strides, reach = np.array(attributes["strides"] or 1), (kernel - 1) * attributes["dilations"] + 1
+    strides, reach = np.array(attributes["strides"] or 1), (kernel - 1) * (attributes["dilations"] or 1) + 1
     total = np.maximum((np.array(sizes) - 1) // strides * strides + reach - sizes, 0)
     before = (total + (attributes["auto_pad"] == "SAME_LOWER")) // 2
     return [*before.tolist(), *(total - before).tolist()]
