@@ -53,6 +53,8 @@ class Draft:
         """For nodes that no runtime has: the tensors that compute the same in standard operators."""
         self.formula = None
         """Or else a NumPy function that computes it, and the tensors that it takes."""
+        self.spoil = None
+        """A function that edits the finished model. The nodes then stay at the top level."""
         self.stacks = False
         """Whether a Loop stacks a result from each pass."""
         self._numbers = itertools.count()
@@ -90,6 +92,9 @@ class Draft:
             return 0 if low == 0 and self.chance(0.1) else self.int(max(low, 1), high)
 
         return Size(tuple(draw() for _ in range(RUNS))) if self.chance(self._dynamic_share) else draw()
+
+    def dynamic(self, low, high):
+        return Size(tuple(self.ints(RUNS, low, high)))
 
     def shape(self, fewest=1, most=4, low=1, high=5):
         return [self.size(low, high) for _ in range(self.int(fewest, most))]

@@ -1,5 +1,7 @@
 """What a draft's nodes compute."""
 
+import os
+
 import numpy as np
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
@@ -12,6 +14,8 @@ from trtready.graph.files import Source
 from trtready.graph.load import load
 
 from .draft import as_list
+
+os.environ["ORT_QMOE_CPU_QNBIT_GEMM"] = "0"  # That kernel rounds the activations to 8 bits.
 
 REFUSALS = (errors.Fail, errors.InvalidArgument, errors.InvalidGraph, errors.NotImplemented, errors.RuntimeException)
 
@@ -43,6 +47,7 @@ def on_evaluator(model):
         except Exception as error:
             raise Invalid(f"onnx.reference: {error!r}") from None
 
+    run.lacks_a_kernel = True
     return run
 
 

@@ -22,15 +22,18 @@ from trtready.pipeline.graph_stage import make_target, prepare_graph
 from trtready.repairs.catalogue import all_rules
 from trtready.rewrite.functions import has_standard_body
 from trtready.rewrite.settings import Settings
+from trtready.speed.catalogue import SPEEDUPS, sped_up
 from trtready.target import Target
 
 from .compare import HALF, SINGLE, difference, false_shape, watch_shapes, with_known_row_shape
 from .draft import GENERATORS, Draft, as_list, with_inner
-from .nesting import PLACES, Case, samples_of
+from .nesting import PLACES, Case, samples_of, top_level
 from .reference import REFUSALS, Invalid, meaning, on_evaluator, on_runtime
 
 TARGETS = ["rtx", "rtx", "tensorrt", "rtx", "rtx", "tensorrt:11.1"]
-AGREES, BLOCKED, EXCUSED, INVALID, DIFFERS = "agrees", "blocked", "runtime's fault", "invalid", "DIFFERS"
+AGREES, BLOCKED, EXCUSED, DIFFERS = "agrees", "blocked but agrees", "runtime's fault", "DIFFERS"
+INVALID, UNRUN = "invalid", "blocked and not run"
+"""The verdicts on graphs that could not be compared: the original has no meaning, or the prepared model no kernel."""
 
 
 @dataclass
@@ -38,7 +41,6 @@ class Result:
     """What became of one graph."""
 
     verdict: str = AGREES
-    """A blocked model is compared too, if it runs. An invalid one has no meaning to compare with."""
     reason: str = ""
     rules: list[str] = field(default_factory=list)
     setting: str = ""
@@ -68,10 +70,12 @@ def _try(draft, outputs, result):
     samples = samples_of(draft, reference)
     tensors = [*samples[0].feed.values(), *samples[0].results, *draft.constants.values()]
     tolerance = HALF if any(array.dtype == np.float16 for array in tensors) else SINGLE
-    place, target = draft.pick(PLACES), draft.pick(TARGETS)
+    place, target = top_level if draft.spoil else draft.pick(PLACES), draft.pick(TARGETS)
     misread = _with_another_way(draft.nodes) if draft.chance(0.25) else []
     result.case = case = place(draft, outputs, samples, reference)
     options = draft.options | ({"dim": _ranges(case)} if draft.chance(0.3) else {})
+    if draft.spoil:
+        draft.spoil(case.model)
     result.setting = f"{place.__name__}, {target}, opset {draft.opset}, {options}, misread {misread}"
 
     result.prepared, blockers = _prepare(case, target, Options(**options), misread, result)
@@ -82,7 +86,8 @@ def _try(draft, outputs, result):
         stated = watch_shapes(result.prepared)
         session = on_runtime(result.prepared)
     except (*REFUSALS, onnx.checker.ValidationError) as error:
-        if blockers:
+        if blockers or ("NOT_IMPLEMENTED" in str(error) and hasattr(reference, "lacks_a_kernel")):
+            result.verdict, result.reason = UNRUN, result.reason or f"ONNX Runtime runs neither model: {error}"
             return
         raise Differs(f"the prepared model is invalid: {error}") from None
 
@@ -105,11 +110,12 @@ def _try(draft, outputs, result):
 
 def _prepare(case, target, options, misread, result):
     """Return the prepared model and its blockers."""
-    names = [info.name for info in case.model.graph.input]
+    names = [info.name for info in case.model.graph.input if info.name in case.runs[0].feed]
     feeds = [Feed("given", {name: run.feed[name] for name in names}, real=True) for run in case.runs]
     with _internal_faults() as faults, tempfile.TemporaryDirectory() as scratch:
         try:
             work = prepare_graph(Source(case.model, None), options, make_target(target, options, misread), feeds)
+            work = work if work.blockers else sped_up(work, SPEEDUPS)
             model = onnx.ModelProto.FromString(serialise(work.model, Path(scratch), annotate=True).content)
             onnx.load_external_data_for_model(model, scratch)
         except Exception:
@@ -118,7 +124,7 @@ def _prepare(case, target, options, misread, result):
             raise Differs(
                 f"{faults[0].getMessage()}: {''.join(traceback.format_exception(faults[0].exc_info[1], limit=-4))}"
             )
-    result.rules = [repair.rule for repair in work.repairs]
+    result.rules = [repair.rule for repair in (*work.repairs, *work.speedups)]
     for node in work.model.graph.walk():
         if node.fault:
             raise Differs(f"the valid node {node.origin[0]} is called invalid: it {node.fault}")

@@ -15,7 +15,10 @@ from trtready.graph.save import write_node
 from trtready.shapes.operators.indexing import python_slice
 
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
-_MISJUDGED = names("AveragePool ConvTranspose DFT GRU GridSample LSTM LpPool MaxPool MaxUnpool RNN TfIdfVectorizer")
+_MISJUDGED = names("""
+    AffineGrid AveragePool ConvTranspose DFT GRU GridSample LSTM LpPool MaxPool MaxUnpool QLinearConv QLinearMatMul RNN
+    Resize TfIdfVectorizer
+""")
 """Operators of which onnx.reference gets some valid forms wrong, as the fuzzer has shown."""
 
 

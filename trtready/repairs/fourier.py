@@ -32,7 +32,7 @@ def fourier_transform(node: Node, op: Ops) -> Value:
     half = op.Add(op.Div(length, 2), 1)
     x = part(op, x, -2, 0, half if inverse and onesided else length)
     if inverse and onesided:  # Each bin but the first and the middle one stands for its mirror image too.
-        alone = op.Equal(op.Mod(op.Mul(op.arange(size(op, x, -2)), 2), length), 0)
+        alone = op.Equal(op.Mod(op.Mul(op.arange(size(op, x, -2)), 2), op.Max(length, 1)), 0)
         x = op.Mul(x, trailing(op, op.Where(alone, op.constant(1, x.dtype), 2), 1))
     real = op.Gather(x, 0, axis=-1)
     imaginary = op.Gather(x, 1, axis=-1) if fixed(x, -1, "last axis") == 2 else None

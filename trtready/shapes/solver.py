@@ -178,6 +178,8 @@ class Solver:
 
     def _assign(self, symbol: Symbol, value: Dim) -> None:
         symbol.value = value
+        for part in dims.symbols_of(value):
+            _drop_circular_ceilings(part, ())
         if (heir := dims.as_symbol(value)) and heir.depth >= self.depth:
             heir.low, heir.high = max(heir.low, symbol.low), min(heir.high, symbol.high)
             if symbol in self.may_be_empty:
@@ -216,3 +218,13 @@ def _is_capped(capped: Dim, plain: Dim) -> bool:
     if atom is None or atom.kind != "min" or plain not in atom.args:
         return False
     return all(arg == plain or dims.bounds(arg)[0] > 1 for arg in atom.args)
+
+
+def _drop_circular_ceilings(symbol: Symbol, below: tuple[Symbol, ...]) -> None:
+    """Forget a ceiling that has come to depend on the size that it bounds, as when that size turns out to reach it."""
+    above = () if symbol.ceiling is None else dims.symbols_of(dims.resolve(symbol.ceiling))
+    if any(other is symbol or other in below for other in above):
+        symbol.ceiling = None
+        return
+    for other in above:
+        _drop_circular_ceilings(other, (*below, symbol))

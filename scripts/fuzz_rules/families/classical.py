@@ -1,5 +1,7 @@
 """The classical machine-learning operators. Numbers are eighths, so that sums tie on both sides or on neither."""
 
+import itertools
+
 import numpy as np
 
 from ..draft import generator
@@ -160,3 +162,43 @@ def n_grams(g):
         mode=g.pick("TF IDF TFIDF"),
         weights=g.maybe(_numbers(g, count)),
     )
+
+
+@generator
+def indexed_trees(g):
+    """The newer form. Each tree is a chain, in which one side of every node is a leaf."""
+    width, targets, dtype = g.int(1, 3), g.int(1, 3), g.pick(["float32", "float64"])
+    roots, rows, members, leaves = [], [], [], itertools.count()
+    for _ in range(g.int(1, 3)):
+        roots.append(len(rows))
+        for remaining in reversed(range(g.int(1, 3))):
+            sides = [(next(leaves), 1), (len(rows) + 1, 0) if remaining else (next(leaves), 1)][:: g.pick([1, -1])]
+            rows.append((*sides[0], *sides[1], g.int(0, width - 1), g.int(0, 1), g.int(0, 6)))
+            members += [*g.random.sample([-1, 0, 1, 2], g.int(1, 3)), np.nan] * (rows[-1][-1] == 6)
+    columns = "truenodeids trueleafs falsenodeids falseleafs featureids missing_value_tracks_true modes"
+    attributes = {
+        f"nodes_{name}": list(column) for name, column in zip(columns.split(), zip(*rows, strict=True), strict=True)
+    }
+    count = next(leaves)
+    attributes |= {
+        "nodes_modes": np.uint8(attributes["nodes_modes"]),
+        "nodes_splits": np.array([g.pick([-1, 0, 0.5, 1]) for _ in rows], dtype),
+        "membership_values": np.array(members, dtype) if members else None,
+        "leaf_targetids": g.ints(count, 0, targets - 1),
+        "leaf_weights": np.array(_numbers(g, count), dtype),
+        "aggregate_function": g.maybe(g.int(0, 3)),
+        "tree_roots": roots,
+        "n_targets": targets,
+    }
+    x = g.input(dtype, [g.size(), width], _FEATURES)
+    transform = g.int(0, 3)
+    swapped = {1: 2, 2: 1}.get(transform, transform)  # ONNX Runtime mistakes SOFTMAX for LOGISTIC, and the reverse.
+    g.twin = _classical(g, "TreeEnsemble", x, version=5, post_transform=swapped, **attributes)
+    return _classical(g, "TreeEnsemble", x, version=5, post_transform=transform, **attributes)
+
+
+@generator
+def map_output(g):
+    g.twin = g.Softmax(g.input("float32", [g.size(), 3]))
+    g.spoil = lambda model: model.graph.output[0].ClearField("type")
+    return _classical(g, "ZipMap", g.twin, classlabels_int64s=[4, 2, 7])

@@ -244,7 +244,7 @@ def nest(g):
 @generator
 def uneven_branches(g):
     """Branches whose results differ in width or in rank."""
-    x = g.input("float32", [g.size(), g.size(1, 3)])
+    x = g.input("float32", [g.size(), g.pick([g.size(1, 3), g.dynamic(2, 3), g.dynamic(1, 1)])])
     if g.chance():
         return g.branch(g.input("bool", []), lambda: g.Concat(x, x, axis=1), lambda: g.Neg(x))
     is_one = g.Equal(g.Gather(g.Shape(x), 1), 1)
@@ -340,3 +340,15 @@ def optional(g):
     return g.branch(
         g.OptionalHasElement(held), lambda: g.Neg(g.OptionalGetElement(held)), lambda: g.Add(x, np.float32(1))
     )
+
+
+@generator
+def unread_results(g):
+    """A loop with several results, of which some are never read."""
+    x, (trips, first, goes_on) = _rows(g), _control(g)
+
+    def body(index, going, a, b):
+        return [goes_on(index, going), g.Add(a, g.pick([x, b])), g.Neg(b), g.Abs(a)]
+
+    results = g.loop(trips, first, [(x, _ROWS), (g.Relu(x), _ROWS)], body)
+    return g.random.sample(results, g.int(1, 2))

@@ -1,5 +1,7 @@
 """Nodes that no runtime has, or that ONNX forbids. Each is held to a twin in standard operators, or to a formula."""
 
+import math
+
 import numpy as np
 
 from ..draft import generator
@@ -146,3 +148,45 @@ def forbidden_forms(g):
     test, half = g.input("bool", []), g.input("float16", shape)
     g.twin = g.branch(test, lambda: x, lambda: g.cast(half, "float32"))
     return g.branch(test, lambda: x, lambda: half)
+
+
+@generator
+def leftovers(g):
+    x = g.input("float32", g.shape(0, low=0), g.pick([NOT_FINITE, between(-2, 6)]))
+    formulas = {
+        "Erfc": np.vectorize(math.erfc, [np.float32]),
+        "IsFinite": np.isfinite,
+        "MemcpyToHost": np.copy,
+        "Rank": lambda x: np.int32(x.ndim),
+        "Rint": np.rint,
+        "Rsqrt": lambda x: 1 / np.sqrt(x),
+        "Square": np.square,
+        "aten::nan_to_num": np.nan_to_num,
+    }
+    op = g.pick(list(formulas))
+    g.formula = formulas[op], x
+    return g.node(op, x)
+
+
+@generator
+def deformable_attention(g):
+    batch, heads, width, queries, points = g.size(1, 2), *g.ints(2, 1, 2), g.size(1, 3), g.int(1, 2)
+    levels = np.array([g.ints(2, 1, 3) for _ in range(g.int(1, 2))])
+    starts = np.cumsum([0, *levels.prod(1)])
+    values = g.input("float32", [batch, int(starts[-1]), heads, width])
+    places = g.input("float32", [batch, queries, heads, len(levels), points, 2], between(-0.3, 1.3))
+    weights = g.input("float32", [batch, queries, heads, len(levels), points])
+
+    def attended(values, places, weights):
+        total = 0
+        for level, (height, length) in enumerate(levels):
+            image = values[:, starts[level] : starts[level + 1]].reshape(-1, height, length, heads, width)
+            across, down = (
+                np.maximum(1 - np.abs(places[:, :, :, level, :, axis, None] * size - 0.5 - np.arange(size)), 0)
+                for axis, size in enumerate((length, height))
+            )
+            total = total + np.einsum("byxhc,bqhpy,bqhpx,bqhp->bqhc", image, down, across, weights[:, :, :, level])
+        return total.reshape(*total.shape[:2], -1).astype(np.float32)
+
+    g.formula = attended, values, places, weights
+    return g.node("mmcv::MMCVMultiScaleDeformableAttention", values, levels, starts[:-1], places, weights)

@@ -139,3 +139,11 @@ def sizes_from_data(g):
     signal = g.Slice(x, [0], g.Add(count, [2]), [2])
     op, weights = g.pick("Conv ConvTranspose"), g.weight("float32", [2, 2, 2])
     return g.node(op, signal, weights, g.weight("float32", [2]), strides=[g.int(1, 2)], pads=[g.int(0, 1), 0])
+
+
+@generator
+def draws_without_spread(g):
+    """Random numbers can be compared only where all are the same."""
+    g.opset, x = 21, g.operand("float32", g.shape(0, 2))
+    drawn = g.RandomUniformLike(x, low=2.0, high=2.0) if g.chance() else g.RandomNormalLike(x, mean=2.0, scale=1e-9)
+    return g.Add(drawn, g.input("float32", []))

@@ -207,3 +207,27 @@ def gguf_blocks(g):
         return content.reshape(shape)
 
     return g.DequantizePacked(g.input("uint8", [count * size], blocks), format=f"gguf:{name}", shape=[count, 32])
+
+
+@generator
+def product_with_blocks(g):
+    g.opsets(21, 25)
+    shape, axis, block = g.ints(2, 2, 9), g.axis(2), g.int(2, 4)
+    blocks = [-(-size // block) if index == axis % 2 else size for index, size in enumerate(shape)]
+    stored = g.weight(g.pick(["int8", ml_dtypes.int4]), shape, between(-8, 7))
+    weights = g.DequantizeLinear(stored, g.weight("float32", blocks, POWERS_OF_TWO), axis=axis, block_size=block)
+    return g.MatMul(g.input("float32", [*g.shape(0, 2), shape[0]], eighths), weights)
+
+
+@generator
+def quantised_pooling(g):
+    """The output's scale is so fine that no result is near a tie between two steps."""
+    dtype, last = g.pick(BYTES), g.int(0, 1)
+    x = g.input(dtype, [g.size(1, 2), 4, 4, 4], between(0, 7))
+    operands = [x, 1.0, g.constant(g.int(0, 7), dtype), 1 / 16, g.constant(g.int(0, 7), dtype)]
+    match g.pick("AveragePool GlobalAveragePool"):
+        case "AveragePool":
+            attributes = {"kernel_shape": [2, 2], "strides": g.ints(2, 1, 2), "pads": g.ints(4, 0, 1)}
+            attributes |= {"count_include_pad": g.flag(), "channels_last": last}
+            return g.node("com.microsoft::QLinearAveragePool", *operands, **attributes)
+    return g.node("com.microsoft::QLinearGlobalAveragePool", *operands, channels_last=last)

@@ -1,5 +1,9 @@
 """Resize, GridSample and Fourier transforms."""
 
+from functools import partial
+
+import numpy as np
+
 from ..draft import generator
 from ..sizes import least
 from ..values import INDICES, SINGLE_OR_HALF, between, exactly, normal, one_of, ordinary
@@ -46,6 +50,9 @@ def old_resize(g):
     g.opsets(7, 12)
     x, mode = g.input("float32", [g.size(1, 2), 2, *g.shape(2, 2, 3, 9)]), g.pick("nearest linear")
     scales = [1.0, 1.0, *(g.pick([scale for scale in _SCALES if scale >= 1 or g.opset > 9]) for _ in range(2))]
+    if g.opset == 10 and min(scales) < 1:
+        # This becomes two Resizes, and ONNX Runtime wrongly skips one that happens to keep the shape.
+        scales = [1.5 if 1 < scale < 1.5 else scale for scale in scales]
     if g.opset < 9:
         return g.Upsample(x, scales=scales, mode=mode)
     given = g.operand("float32", [4], exactly(scales))
@@ -80,6 +87,10 @@ def affine_grid(g):
     return g.AffineGrid(theta, g.sizes([batch, 1, *g.shape(rank, rank, 1, 4)]), align_corners=g.flag())
 
 
+def _inverse_real(x, length, axis):
+    return np.fft.irfft(x[..., :1] + 1j * x[..., 1:], length, axis).astype(np.float32)
+
+
 @generator
 def fourier_transform(g):
     g.opsets(17)
@@ -88,6 +99,9 @@ def fourier_transform(g):
     axis = g.int(0, len(shape) - 1) - g.pick([0, len(shape) + 1])
     x = g.input("float32", [*shape, parts], normal(1))
     length = g.maybe(g.operand(g.pick(INDICES), [], between(1, 12)), 0.4)
+    if inverse and onesided and length:  # ONNX Runtime pads and cuts the bins wrongly.
+        g.formula = partial(_inverse_real, axis=axis), x, length
+        return g.DFT(x, length, *[axis] * (g.opset > 19), axis=None if g.opset > 19 else axis, inverse=1, onesided=1)
     if g.opset < 20:
         return g.DFT(x, length, axis=g.maybe(axis), inverse=inverse, onesided=onesided)
     return g.DFT(x, length, g.maybe(axis), inverse=inverse, onesided=onesided)
@@ -118,3 +132,18 @@ def mel_weights(g):
     bins, length = g.int(2, 6), g.pick([16, 32])
     matrix = g.MelWeightMatrix(bins, length, 8000, g.weight("float32", [], one_of(0, 125)), 3500.0)
     return g.MatMul(g.input("float32", [g.size(), length // 2 + 1], ordinary), matrix)
+
+
+@generator
+def long_fourier_transform(g):
+    """Lengths that are split into factors."""
+    g.opsets(20)
+    length, onesided = g.pick([1025, 1200, 2048]), g.flag()
+    x = g.input("float32", [g.size(1, 2), g.pick([length, 700]), 1 if onesided else g.int(1, 2)], normal(0.03))
+
+    def transform(x):
+        bins = np.fft.fft(x @ np.array([1, 1j])[: x.shape[-1]], length)[:, : length // 2 + 1 if onesided else None]
+        return np.stack([bins.real, bins.imag], -1).astype(np.float32)
+
+    g.formula = transform, x
+    return g.DFT(x, length, 1, onesided=onesided)
