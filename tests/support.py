@@ -19,6 +19,7 @@ from trtready.backends.tensorrt.builder import EngineBuilder
 from trtready.graph.files import Source
 from trtready.graph.save import save
 from trtready.inputs import Feed
+from trtready.option_values import product_of
 from trtready.options import Options
 from trtready.pipeline.folding import fold_graph
 from trtready.pipeline.graph_stage import make_target, prepare_graph
@@ -132,9 +133,9 @@ class Prepared:
 
 def prepared(proto, feeds=(), target="rtx", **options):
     """The graph work alone. The profile covers the feeds."""
-    settings = Options(**options)
+    settings = Options(target=target, **options)
     given = [Feed("given", {name: np.asarray(array) for name, array in feed.items()}, real=True) for feed in feeds]
-    work = prepare_graph(Source(proto, None), settings, make_target(target, settings), given)
+    work = prepare_graph(Source(proto, None), settings, make_target(product_of(target), settings), given)
     return Prepared(work, saved(work.model))
 
 

@@ -19,6 +19,8 @@ def difference(got, want, tolerance):
         return f"has the type {got.dtype}, not {want.dtype}"
     if got.shape != want.shape:
         return f"has the shape {got.shape}, not {want.shape}"
+    if own == dtypes.DOUBLE:  # A narrowed result cannot hold what float32 does not.
+        want = want.astype(got.dtype)
     got = got.astype(want.dtype)
     if want.dtype.kind == "f":
         got, want = got.astype(np.float64), want.astype(np.float64)

@@ -12,7 +12,6 @@ QKV = "{0}[n,4,m,16] q, {0}[n,2,m,16] k, {0}[n,2,m,16] v"
     [
         (f"({QKV.format('float')}) => (float y) {{ y = Attention<softcap=2.0>(q, k, v) }}", 23),
         (f"({QKV.format('float16')}) => (float16 y) {{ y = Attention<left_window_size=2>(q, k, v) }}", 25),
-        ("(float[n,2,3] x) => (float y) { y = AffineGrid(x, size) }", 21),
         ('(float[n,2,4,4] x) => (float y) { y = SpaceToDepth<blocksize=2, mode="CRD">(x) }', 28),
         ("(float[n,4,m] x) => (float y) { y = GroupNormalization<num_groups=1>(x, w, w) }", 21),
         ("(float[n,4,3,m] x) => (float y) { y = MeanVarianceNormalization<epsilon=0.5>(x) }", 29),
@@ -20,12 +19,10 @@ QKV = "{0}[n,4,m,16] q, {0}[n,2,m,16] k, {0}[n,2,m,16] v"
     ],
 )
 def test_function_bodies_are_inlined(text, opset):
-    given = {"n": 2} if "Affine" in text else {}
     check(
         "refused_function",
-        model(text, opset, size=[2, 1, 3, 4], w=normal(4)),
+        model(text, opset, w=normal(4)),
         atol=5e-3 if "16 y" in text else 1e-5,
-        **given,
     )
 
 

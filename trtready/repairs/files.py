@@ -34,8 +34,8 @@ DESCRIBED = (
         "exact",
         """Operators in a form that TensorRT or ONNX Runtime no longer takes are rewritten in today's.
 
-    Every model is saved at opset 21 or later. This repair is listed for opsets before 9, and for Upsample and Scatter
-    in an opset that has dropped them.""",
+    Every model is saved at opset 21, or the lowest later one that holds it. This repair is listed for opsets before 9,
+    and for Upsample and Scatter in an opset that has dropped them.""",
     ),
     describe(
         "weights_listed_as_inputs",

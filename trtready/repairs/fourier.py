@@ -92,7 +92,7 @@ def _roots(op: Ops, rows: Value, columns: Value, length: Value, sign: int, dtype
         turns = np.outer(np.arange(rows.ints[0]), np.arange(columns.ints[0])) % length.ints[0] / length.ints[0]
         roots = np.exp(2j * np.pi * sign * turns).round(15)
         return op.constant(roots.real, dtype), op.constant(roots.imag, dtype)
-    steps = op.Mod(op.Mul(trailing(op, op.arange(rows), 1), op.arange(columns)), length)
+    steps = op.Mod(op.Mul(trailing(op, op.arange(rows), 1), op.arange(columns)), op.Max(length, 1))
     angles = op.Mul(op.Div(op.cast(steps, dtype), op.cast(length, dtype)), 2 * np.pi * sign)
     return op.Cos(angles), op.Sin(angles)
 

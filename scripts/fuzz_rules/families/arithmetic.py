@@ -142,3 +142,44 @@ def einsum(g):
 def determinant(g):
     g.opset, count = 21, g.int(1, 5)
     return g.Det(g.input(g.pick(FLOATS), [*g.shape(0, 2), count, count], g.pick([invertible, one_of(-1, 0, 0, 1)])))
+
+
+@generator
+def clip(g):
+    dtype = g.pick(FLOATS + INDICES)
+    return g.Clip(g.input(dtype, g.shape(0, low=0), ORDERED), *(g.maybe(g.operand(dtype, []), 0.9) for _ in range(2)))
+
+
+@generator
+def infinities(g):
+    x = g.input(g.pick(SINGLE_OR_HALF), g.shape(0, low=0), ANY)
+    return g.IsInf(x, detect_negative=g.flag(), detect_positive=g.flag())
+
+
+@generator
+def hardmax(g):
+    shape = g.shape()
+    return g.Hardmax(g.input("float32", shape, ORDERED), axis=g.axis(len(shape)))
+
+
+@generator
+def batched_gemm(g):
+    g.opset, depth, columns = 29, g.size(), g.size()
+    a, b = g.input("float32", [*g.pick([[], g.shape(2, 3)]), depth]), g.operand("float32", [depth, columns])
+    bias, alpha, beta = g.operand("float32", [columns]), g.pick([1.0, 0.5]), g.pick([1.0, -2.0])
+    g.formula = lambda a, b, bias: alpha * (a @ b) + beta * bias, a, b, bias
+    return g.Gemm(a, b, bias, alpha=alpha, beta=beta)
+
+
+@generator
+def computed_axes(g):
+    """The axes come from a constant that is too large to be folded in passing."""
+    axes = g.ReduceMax(g.ConstantOfShape([140_000], value=np.int64([g.axis(2)])))
+    return g.ReduceSum(g.input("float32", g.shape(2, 2)), axes)
+
+
+@generator
+def exponential_of_log_softmax(g):
+    g.opsets(11)
+    shape = g.shape(2)
+    return g.Exp(g.LogSoftmax(g.input(g.pick(SINGLE_OR_HALF), shape), axis=g.maybe(g.axis(len(shape)))))

@@ -20,6 +20,8 @@ def slicing(g):
     axes = g.axes(len(shape)) if named else range(g.int(1, len(shape)))
     starts, ends = ([g.pick(_ENDS) if g.chance(0.3) else g.int(-7, 7) for _ in axes] for _ in range(2))
     steps = g.maybe([g.pick([1, 1, 2, 3, -1, -1, -2, 2**40, -(2**40)]) for _ in axes])
+    if steps and g.chance(0.3):
+        ends = [g.pick(_ENDS[::2]) for _ in axes]
     if g.chance(0.2):
         starts = g.input("int64", [len(axes)], between(-7, 7))
     return g.Slice(_any_input(g, shape), starts, ends, axes if named else None, steps)

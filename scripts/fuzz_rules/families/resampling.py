@@ -70,13 +70,12 @@ def grid_sample(g):
     mode = g.pick(["linear", "nearest"] + ["cubic"] * (rank < 3))
     x = g.input("float32", [batch, g.size(1, 2), *g.shape(rank, rank, 2, 5)])
     grid = g.input("float32", [batch, *g.shape(rank, rank, 1, 3), rank], between(-1.5, 1.5))
-    return g.GridSample(
-        x,
-        grid,
-        mode=g.maybe(mode if g.opset > 19 or mode == "nearest" else f"bi{mode}", 0.9),
-        padding_mode=g.maybe(g.pick("zeros border reflection")),
-        align_corners=g.flag(),
-    )
+    attributes = {"padding_mode": g.maybe(g.pick("zeros border reflection")), "align_corners": g.flag()}
+    attributes["mode"] = g.maybe(mode if g.opset > 19 or mode == "nearest" else f"bi{mode}", 0.9)
+    if rank == 1:  # ONNX Runtime samples no signals. The twin samples the middle of five equal rows.
+        image, points = g.Tile(g.Unsqueeze(x, [2]), [1, 1, 5, 1]), g.Pad(g.Unsqueeze(grid, [1]), [0, 1], None, [3])
+        g.twin = g.Squeeze(g.GridSample(image, points, **attributes), [2])
+    return g.GridSample(x, grid, **attributes)
 
 
 @generator
@@ -129,7 +128,7 @@ def window_function(g):
 @generator
 def mel_weights(g):
     g.opsets(17)
-    bins, length = g.int(2, 6), g.pick([16, 32])
+    bins, length = (600, 1024) if g.chance(0.1) else (g.int(2, 6), g.pick([16, 32]))
     matrix = g.MelWeightMatrix(bins, length, 8000, g.weight("float32", [], one_of(0, 125)), 3500.0)
     return g.MatMul(g.input("float32", [g.size(), length // 2 + 1], ordinary), matrix)
 

@@ -42,7 +42,7 @@ def scatter_slices(g):
     g.opsets(18)
     shape, (reduction, dtype, fill) = g.shape(1, 3), _reduction(g)
     depth, places = g.int(1, len(shape)), g.shape(0, 2, low=0, high=4)
-    if g.chance(0.2):
+    if g.chance(0.35):
         reduction, places = g.maybe("none"), [1]
     x = g.input(dtype, shape, fill)
     indices = g.indices([*places, depth], min(map(least, shape[:depth])), g.pick(INDICES) if g.opset > 28 else "int64")
