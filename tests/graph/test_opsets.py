@@ -52,8 +52,8 @@ def test_broadcasting_along_an_axis_before_opset_7():
     assert_same(result.run({"x": X}), [X + normal(4)[:, None, None]])
 
 
-@pytest.mark.parametrize(("given", "saved"), [(9, 21), (23, 23), (40, 28)])
-def test_the_saved_opset(given, saved):
+@pytest.mark.parametrize("given", [9, 23, 40])
+def test_the_saved_opset(given):
     result = prepared(model("(float[2] x) => (float[2] y) { y = Relu(x) }", given))
-    assert onnx.load(result.path).opset_import[0].version == saved
-    assert ("opset_too_new" in result.rules) == (given > saved)
+    assert onnx.load(result.path).opset_import[0].version == 21
+    assert ("opset_too_new" in result.rules) == (given > 28)

@@ -50,6 +50,8 @@ def test_every_limit_that_is_written_is_in_a_listed_family():
     written = []
     for path in Path(target.__file__).parent.glob("*.py"):
         for node in ast.parse(path.read_text()).body:
-            if any(ast.unparse(entry).startswith("limit(") for entry in getattr(node, "decorator_list", ())):
+            if any(
+                ast.unparse(entry).startswith(("limit(", "classic(")) for entry in getattr(node, "decorator_list", ())
+            ):
                 written.append(node.name)
     assert sorted(written) == sorted(target.limits())

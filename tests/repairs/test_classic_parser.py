@@ -36,7 +36,7 @@ REPAIRED = [
     ("float32_inside", "10.7", "float16[n,4] x", "y = BatchNormalization(x, each, each, each, spread)"),
     ("power_with_integers", "10.8", "float[n] x", "y = Pow(x, two)"),
     ("stated_reduction", "10.9", "float[3,2] x, float[2,2] u", 'y = ScatterND<reduction="none">(x, rows, u)'),
-    ("random_like_a_constant", "10.11", "float[4] x", "r = RandomUniformLike<low=2.0, high=2.0>(each) y = Add(x, r)"),
+    ("random_like_a_constant", "10.11", "float[4] x", "r = RandomUniformLike<low=2.0, high=2.00001>(each) y = Add(x, r)"),
     ("power_with_integers", "10.12", "int32[n] x", "s = Sign(x) t = Add(s, s) y = Pow(t, five)"),
     ("unusual_einsum_labels", "10.12", "float[n,3,3] x", 'y = Einsum<equation="...ii->...i">(x)'),
     ("linear_sampling_mode", "", "float[n,1,3,4] x, float[n,2,2,2] g", 'y = GridSample<mode="linear">(x, g)'),

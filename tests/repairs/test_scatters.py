@@ -21,7 +21,7 @@ def test_elements_are_combined(axis):
     text = f"""(int32[3,4,3] x, int64[2,3,3] k, int32[2,3,3] u) => (int32 y) {{
         y = ScatterElements<axis={axis}, reduction="max">(x, k, u) }}"""
     check("reducing_scatter", text, k=integers(-3, 3, 2, 3, 3))
-    assert_left_alone("reducing_scatter", model(text), target="tensorrt")
+    assert_left_alone("reducing_scatter", model(text.replace("[2,3,3]", "[3,4,3]")), target="tensorrt")
 
 
 def test_a_scatter_of_real_size_builds_and_runs():

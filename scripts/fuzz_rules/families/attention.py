@@ -4,7 +4,7 @@ import numpy as np
 
 from ..draft import generator
 from ..sizes import least
-from ..values import between, exactly, normal, whole_range
+from ..values import between, exactly, normal, one_of, whole_range
 
 _SMALL = normal(0.7)
 
@@ -27,7 +27,9 @@ def standard_attention(g):
         for number, tokens, size in ((heads, count, width), (shared, keys, width), (shared, keys, value_width))
     ]
     sizes = [*g.pick([[], [heads], [batch, 1], [batch, heads]]), count, keys + (past or 0)]
-    operands.append(g.pick([None, g.input("bool", sizes, _mostly_open), g.input("float32", sizes, _SMALL)]))
+    operands.append(
+        g.pick([None, g.input("bool", sizes), g.input("float32", sizes, g.pick([_SMALL, one_of(0, -np.inf)]))])
+    )
     if past:
         operands += [g.input("float32", [batch, shared, past, size], _SMALL) for size in (width, value_width)]
     return g.Attention(*operands, outputs=3 if past else 1, **attributes)
@@ -113,21 +115,28 @@ def multi_head_attention(g):
 
 @generator
 def group_query_attention(g):
-    """A first prompt, which may be padded, or one further token for rows of different lengths."""
-    batch, shared, width, prompt = g.size(1, 2), g.int(1, 2), 16, g.chance()
-    count, past = (g.size(1, 4), 0) if prompt else (1, g.size(1, 4))
+    """A first prompt, which may be padded; one further token for rows of different lengths; or a further prompt."""
+    kind, shared, width = g.pick("first first token token further"), g.int(1, 2), 16
+    batch, count = 1 if kind == "further" else g.size(1, 2), 1 if kind == "token" else g.size(1, 4)
+    past = 0 if kind == "first" else g.size(1, 4)
     heads, total = shared * g.int(1, 2), count + past
+    room = g.pick([past, past, 8])  # A cache of fixed length has room for the new tokens already.
     sizes = g.pick([[heads + 2 * shared], [heads, shared, shared]])
     operands = [g.input("float32", [batch, count, number * width], normal(0.4)) for number in sizes]
-    operands += [None] * (3 - len(operands)) + [g.input("float32", [batch, shared, past, width], _SMALL) for _ in "kv"]
-    operands += [g.input("int32", [batch], between(g.pick([0, least(total) - 1]), total - 1))]
+    operands += [None] * (3 - len(operands)) + [g.input("float32", [batch, shared, room, width], _SMALL) for _ in "kv"]
+    shortest = total - 1 if kind == "further" else g.pick([0, least(total) - 1])
+    operands += [g.input("int32", [batch], between(shortest, total - 1))]
     operands += [g.input("int32", g.pick([[], [1]]), exactly(total))]
     attributes = {"scale": g.maybe(0.3), "softcap": g.maybe(1.5, 0.3), "local_window_size": g.maybe(g.int(1, 3), 0.3)}
     if g.chance():
-        operands += [g.operand("float32", [8, width // 2], _SMALL) for _ in range(2)]
+        operands += [g.operand("float32", [12, width // 2], _SMALL) for _ in range(2)]
+        operands.append(g.maybe(g.input("int64", [batch, count], between(0, 3)), 0.3))
         attributes |= {"do_rotary": 1, "rotary_interleaved": g.flag()}
-    op = "com.microsoft::GroupQueryAttention"
-    return g.node(op, *operands, num_heads=heads, kv_num_heads=shared, outputs=3, **attributes)
+    operands += [None] * (10 - len(operands))
+    operands.append(g.maybe(g.input("float32", [g.pick([1, batch]), g.pick([1, heads]), count, total], _SMALL), 0.2))
+    operands.append(g.maybe(g.operand("float32", [heads], _SMALL), 0.2))
+    attributes |= {"num_heads": heads, "kv_num_heads": shared, "smooth_softmax": g.maybe(1, 0.15)}
+    return g.node("com.microsoft::GroupQueryAttention", *operands, outputs=3, **attributes)
 
 
 @generator

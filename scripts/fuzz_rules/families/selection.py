@@ -151,10 +151,10 @@ def boxes(random, dtype, shape, run):
 @generator
 def suppression(g):
     g.opsets(11)
-    batch, count, classes = g.size(1, 2), g.size(0, 9), g.size(1, 3)
+    batch, count, classes = g.size(1, 2), g.size(0, g.pick([9, 45])), g.size(1, 3)
     scores = g.input("float32", [batch, classes, count], g.pick([between(-1, 1), one_of(0, 0.25, 0.5, 1)]))
     limits = [
-        g.maybe(g.operand("int64", [1], one_of(0, 1, 3, 100, 2**63 - 1)), 0.9),
+        g.maybe(g.operand("int64", [1], one_of(0, 1, 3, 16, 17, 33, 100, 2**63 - 1)), 0.9),
         g.maybe(g.operand("float32", [1], one_of(0, 0.25, 0.5, 1))),
         g.maybe(g.operand("float32", [1], one_of(-0.5, 0, 0.25))),
     ]
