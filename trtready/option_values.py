@@ -223,7 +223,9 @@ def mean_and_deviation(norm: str) -> tuple[list[float], list[float]]:
     return [number * scale for number in mean], [number * scale for number in deviation]
 
 
-PRECISIONS = ("fp32", "fp16", "bf16")
+FLOAT_TYPES = ("fp32", "fp16", "bf16")
+QUANTISED_TYPES = ("int8", "fp8", "int4")
+PRECISIONS = (*FLOAT_TYPES, *QUANTISED_TYPES)
 
 
 def split_io_precision(value: str | None) -> tuple[str, str]:
@@ -234,6 +236,6 @@ def split_io_precision(value: str | None) -> tuple[str, str]:
 
 def io_precision(value: object) -> str:
     names, kind = split_io_precision(text(value))
-    if kind not in PRECISIONS:
-        raise ValueError(f"write the type last, as in fp16 or 'past*:fp16': {choices(kind, PRECISIONS)}")
+    if kind not in FLOAT_TYPES:
+        raise ValueError(f"write the type last, as in fp16 or 'past*:fp16': {choices(kind, FLOAT_TYPES)}")
     return f"{names}:{kind}" if names else kind

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict
 from trtready.errors import InputError, choices
 from trtready.option_values import (
     PRECISIONS,
+    QUANTISED_TYPES,
     InMemory,
     capability,
     image_norm,
@@ -173,7 +174,28 @@ class Options:
     )
     precision: str | None = field(
         default=None,
-        metadata=_spec("Floating-point type to compute in. Default: the model's own.", "graph", allowed=PRECISIONS),
+        metadata=_spec("The type to compute in. Default: the model's own.", "graph", allowed=PRECISIONS),
+    )
+    calibration: Inputs = field(
+        default=(),
+        metadata=_spec(
+            "Real samples for int8, fp8 and int4, in any form of --inputs. An array's first axis counts them.",
+            "graph",
+            path,
+            "FILE",
+            many=True,
+            gather=input_items,
+        ),
+    )
+    max_error: Sequence[str | float] = field(
+        default=(),
+        metadata=_spec(
+            "The loss that quantising may cost. Default: a KL of 0.02 for logits, else a relative RMS of 0.1.",
+            "graph",
+            tolerance,
+            "[OUTPUT:]X",
+            many=True,
+        ),
     )
     io_precision: str | None = field(
         default=None,
@@ -258,8 +280,13 @@ class Options:
             try:
                 object.__setattr__(self, name, normalise(name, value))
             except ValueError as error:
-                shown = f"({type(value).__name__})" if name == "inputs" and not isinstance(value, str) else repr(value)
+                is_data = SPECS[name].gather is input_items
+                shown = f"({type(value).__name__})" if is_data and not isinstance(value, str) else repr(value)
                 raise InputError(f"{flag(name)} {shown}: {error}") from None
+
+    @property
+    def quantises(self) -> bool:
+        return self.precision in QUANTISED_TYPES
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Options":

@@ -77,7 +77,11 @@ def engine(here, saved, tmp_path):
     return build
 
 
-@pytest.mark.parametrize("options", [{}, {"tf32": False}, {"precision": "fp16"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"tf32": False}, {"precision": "fp16"}, {"precision": "int8", "calibration": {"x": WEIGHTS[:64]}}],
+    ids=["tf32", "float32", "fp16", "int8"],
+)
 def test_prepare_compares_and_times_the_engine(here, saved, tmp_path, options):
     model, folder = saved(DENSE, 21, w=WEIGHTS), tmp_path / "out"
     report = trtready.prepare(model, output=folder, target=here.target, dim="batch=1:8:32", require_gpu=True, **options)

@@ -35,7 +35,15 @@ from trtready.pipeline.defaults import keep_overridden_inputs
 from trtready.pipeline.fixed_inputs import fix_inputs, fixed_values
 from trtready.pipeline.retry import Avoid
 from trtready.pipeline.run import graph_stage, run
-from trtready.pipeline.source import ModelLike, open_source, run_surgery, user_feeds, watch_sources, weight_files
+from trtready.pipeline.source import (
+    ModelLike,
+    calibration_samples,
+    open_source,
+    run_surgery,
+    user_feeds,
+    watch_sources,
+    weight_files,
+)
 from trtready.pipeline.workers import Workers
 from trtready.progress import Listener, silent
 from trtready.render.html import to_html
@@ -85,10 +93,13 @@ def run_prepare(
         if not options.cache:
             workers.start()
         context = _context(source, options, workers, staging, listener)
+        context = _with_calibration(context)
         sources = _hash(context, _by_name("source", files))
         others = _hash(context, _by_name("given", [*given, *map(Path, options.plugin)]))
         if _is_hashed(options) and is_made_by_code(options):
             others["given/<arrays>"] = workers.threads.submit(Selection(context.feeds).digest)
+        if _is_hashed(options) and context.calibration:
+            others["given/<calibration>"] = workers.threads.submit(str, context.calibration.digest)
         if options.cache:
             context = dataclasses.replace(context, cache=_cache(context, sources, folder))
         logged = len(workers.log)
@@ -141,6 +152,16 @@ def _context(source: Source, options: Options, workers: Workers, staging: Path, 
     return Context(source, options, given.feeds, workers, staging, listener, left_out=given.left_out, notes=notes)
 
 
+def _with_calibration(context: Context) -> Context:
+    source, options = context.source, context.options
+    if not options.quantises:
+        return context
+    context.listener("Reading the calibration samples", None)
+    profiles = partial(_profiles_without_inputs, source, options, context.workers)
+    calibration = calibration_samples(source, options, profiles, context.scratch)
+    return dataclasses.replace(context, calibration=calibration, notes=[*context.notes, *calibration.notes])
+
+
 def _profiles_without_inputs(source: Source, options: Options, workers: Workers) -> list[Profile]:
     """Return the profiles that the model and the shape options lead to, which give pictures and audio their size."""
     source, _ = keep_overridden_inputs(source, options, Selection())
@@ -165,6 +186,7 @@ def _cache(context: Context, sources: Mapping[str, Future[str]], folder: Path) -
     options, workers, source = context.options, context.workers, context.source
     digests = [digest.result() for digest in sources.values()]
     digests += [f"{topic}: {hint}" for topic, hint in hints_of(source).items()]
+    digests += [context.calibration.digest] if context.calibration else []
     release, gpu = "", None
     try:
         if options.surgery or source.path is None:  # A script can read anything, so its result is what counts.

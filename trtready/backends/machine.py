@@ -27,6 +27,7 @@ _DISTRIBUTIONS: dict[Product, tuple[str, ...]] = {
     "rtx": ("tensorrt-rtx", "tensorrt-rtx-cu13", "tensorrt-rtx-cu12"),
 }
 _SECONDS_TO_ANSWER = 60
+_FIRST_CAPABILITY = {"fp8": 89, "int4": 80}
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,12 @@ def out_of_gpu_memory(cause: str) -> OutOfMemory:
 def dotted(capability: int) -> str:
     """A compute capability as NVIDIA writes it: 8.9 for 89."""
     return f"{capability // 10}.{capability % 10}"
+
+
+def lacking(precision: str | None, capability: int) -> str:
+    """Say what is missing, if cards of this compute capability cannot run the type."""
+    first = _FIRST_CAPABILITY.get(precision or "", 0)
+    return f"{precision} needs compute capability {dotted(first)} or later: use --int8" if capability < first else ""
 
 
 def is_installed(target: Product) -> bool:
@@ -192,6 +199,8 @@ def choose_gpu(target: Product, options: Options, driver: NvidiaDriver) -> Machi
             f"run `{INSTALL['tensorrt']}` and use --target tensorrt, "
             "or build for another card with --compute-capability",
         )
+    if lack := lacking(options.precision, gpu.capability):
+        raise MachineError(f"this is a {gpu}, and {lack}", "or build for another card")
     if driver.cuda < CUDA_MAJOR:
         raise MachineError(
             f"NVIDIA driver {driver.version} supports CUDA {driver.cuda}, and CUDA {CUDA_MAJOR} is needed",

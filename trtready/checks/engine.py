@@ -103,7 +103,13 @@ def _steered(setup: CheckSetup, steering: Steering, evidence: Evidence) -> Itera
 
 
 def _references(setup: CheckSetup) -> Iterator[Runnable]:
-    """The original on the CUDA provider; else the prepared model there, which was checked against it; else the CPU."""
+    """The original on the CUDA provider; else the prepared model there, which was checked against it; else the CPU.
+
+    A model that we quantised is its own reference. Its loss is another matter than its engine's faults.
+    """
+    if setup.precision and setup.precision.quantisation:
+        yield from (setup.open("the prepared model", setup.prepared.model, "cuda"), setup.runnable)
+        return
     yield from references(setup, "cuda", fix_draws=False)
     yield setup.open("the prepared model", setup.prepared.model, "cuda")
     yield from references(setup, "cpu", fix_draws=False)

@@ -110,10 +110,11 @@ def arithmetic_of(model: Model) -> Arithmetic:
 
 def given_tolerances(options: Options, outputs: Collection[str]) -> tuple[dict[str, float], dict[str, float]]:
     """Return --rtol and --atol by output name. Raises InputError for a name that no output has."""
-    return _by_name(options.rtol, outputs, "--rtol"), _by_name(options.atol, outputs, "--atol")
+    return by_output(options.rtol, outputs, "--rtol"), by_output(options.atol, outputs, "--atol")
 
 
-def _by_name(texts: Sequence[str | float], outputs: Collection[str], option: str) -> dict[str, float]:
+def by_output(texts: Sequence[str | float], outputs: Collection[str], option: str) -> dict[str, float]:
+    """Return an option's numbers by output name, with "" for all outputs."""
     given = {}
     for text in map(str, texts):
         name, _, number = text.rpartition(":")

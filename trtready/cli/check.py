@@ -8,9 +8,8 @@ from trtready.cli.common import option_flags, options_of, output_flags, show
 from trtready.options import SPECS
 from trtready.render.progress import ProgressDisplay
 
-_OPTIONS = [
-    name for name, spec in SPECS.items() if spec.affects == "graph" and "precision" not in name and name != "keep_fp32"
-]
+_OF_PRECISION = ("precision", "io_precision", "keep_fp32", "calibration", "max_error")
+_OPTIONS = [name for name, spec in SPECS.items() if spec.affects == "graph" and name not in _OF_PRECISION]
 _EXAMPLES = """\b
 Examples:
   trtready check model.onnx

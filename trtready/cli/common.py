@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from trtready.errors import InputError
-from trtready.option_values import path, switch
+from trtready.option_values import QUANTISED_TYPES, path, switch
 from trtready.options import DEFAULTS, SPECS, Options, Spec, flag
 
 if TYPE_CHECKING:
     from trtready.report import Report
 
-_PRECISION_SHORTHANDS = ("fp16", "bf16")
+_PRECISION_SHORTHANDS = ("fp16", "bf16", *QUANTISED_TYPES)
 _ALIAS = "__alias"
 """Ends the name of the hidden parameter that takes an option's spellings from trtexec and Polygraphy."""
 

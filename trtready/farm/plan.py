@@ -110,8 +110,9 @@ def _options(values: Mapping[str, Any], folder: Path, place: str) -> Options:
         except ValueError as error:
             raise InputError(f"{place}: {name} = {value!r}: {error}") from None
     options = Options(**values)
-    if not all(isinstance(item, Path) for item in option_values.input_items(options.inputs)):
-        raise InputError(f'{place}: `inputs` takes paths, as in inputs = ["samples/a.npz"]')
+    for name in ("inputs", "calibration"):
+        if not all(isinstance(item, Path) for item in option_values.input_items(getattr(options, name))):
+            raise InputError(f'{place}: `{name}` takes paths, as in {name} = ["samples/a.npz"]')
     paths: dict[str, Any] = {
         name: [folder / item for item in value] if SPECS[name].many else folder / value
         for name in values
@@ -160,4 +161,6 @@ def _jobs(
             raise InputError(f"{place}: `gpus` has {gpu}, which `compute_capability` leaves out: keep one of them")
         entry = "-".join(filter(None, [name, precision]))
         chosen = replace(options, precision=precision or options.precision)
+        if not chosen.quantises:  # One table may serve fp16 and int8 alike.
+            chosen = replace(chosen, calibration=(), max_error=())
         yield PlannedBuild(f"{entry}-{gpu.slug}" if gpu else entry, entry, model, gpu, chosen)

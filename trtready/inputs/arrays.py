@@ -6,9 +6,12 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 import onnx
@@ -33,21 +36,55 @@ def to_polygraphy(arrays: Arrays) -> str:
     return json.dumps([{name: encode(array) for name, array in arrays.items()}])
 
 
-def read_arrays(path: Path, names: list[str]) -> Sequence[Arrays | Array]:
-    """Return the sets of inputs, or the lone array, in a file or a test_data_set_N folder."""
-    try:
+@dataclass(frozen=True)
+class StoredArray:
+    """An array that stays in its .npy or .npz file, and is read a few rows at a time."""
+
+    path: Path
+    open: Callable[[], AbstractContextManager[IO[bytes]]]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        with _reading(self.path), self.open() as file:
+            return _read_npy(file)
+
+    def pieces(self, rows: int) -> Iterator[Array]:
+        """Yield the array in pieces of this many rows."""
+        shape = rows, *self.shape[1:]
+        with _reading(self.path), self.open() as file:
+            _read_header(file)
+            for _ in range(self.shape[0] // rows):
+                yield np.frombuffer(file.read(_checked_bytes(shape, self.dtype)), self.dtype).reshape(shape)
+
+
+def read_arrays(path: Path, names: list[str], streams: bool = False) -> Sequence[Arrays | Array]:
+    """Return the sets of inputs, or the lone array, in a file or a test_data_set_N folder.
+
+    With `streams`, NumPy's files give a `StoredArray` in the place of each array that can be read by rows.
+    """
+    read = _stored if streams else _whole
+    with _reading(path):
         if path.is_dir():
             return [_read_folder(path, names)]
         with path.open("rb") as file:
             head = file.read(8)
             file.seek(0)
             if head.startswith(b"\x93NUMPY"):
-                return [_read_npy(file)]
+                return [read(path, lambda: path.open("rb"))]
             if head.startswith(b"PK"):
-                return [_read_npz(file, path, names)]
+                members = _members(file, path, names)
+                return [{name: read(path, partial(_open_member, path, member)) for name, member in members.items()}]
             if path.suffix.lower() == ".pb":
                 return [_read_proto(path)[1]]
             return _read_json(json.loads(file.read()), names)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong with the file into one line."""
+    try:
+        yield
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except json.JSONDecodeError as error:
@@ -64,30 +101,59 @@ _UNREADABLE = (
 )
 
 
-def _read_npy(file: IO[bytes]) -> Array:
+def _whole(_: Path, opened: Callable[[], AbstractContextManager[IO[bytes]]]) -> Array:
+    with opened() as file:
+        return _read_npy(file)
+
+
+def _stored(path: Path, opened: Callable[[], AbstractContextManager[IO[bytes]]]) -> Array:
+    with opened() as file:
+        shape, is_by_columns, dtype = _read_header(file)
+    return _whole(path, opened) if is_by_columns or not shape else cast(Array, StoredArray(path, opened, shape, dtype))
+
+
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Return the shape, whether the order is Fortran's, and the type."""
     formats = np.lib.format
-    version = formats.read_magic(file)
+    read = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
     try:
-        shape, _, dtype = (formats.read_array_header_1_0 if version == (1, 0) else formats.read_array_header_2_0)(file)
+        shape, is_by_columns, dtype = read(file)
     except Exception:  # NumPy lets its tokenizer's errors through.
         raise ValueError("an array's header is damaged") from None
     if dtype.hasobject:
         raise ValueError("it holds Python objects, which are not loaded. Save plain arrays with numpy.savez(**inputs)")
-    if math.prod(shape) * dtype.itemsize > MOST_BYTES:
+    return shape, is_by_columns, dtype
+
+
+def _checked_bytes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    size = math.prod(shape) * dtype.itemsize
+    if size > MOST_BYTES:
         raise ValueError(f"an array is past the limit of {MOST_BYTES >> 30} GiB")
+    return size
+
+
+def _read_npy(file: IO[bytes]) -> Array:
+    shape, _, dtype = _read_header(file)
+    _checked_bytes(shape, dtype)
     file.seek(0)
-    return formats.read_array(file, allow_pickle=False)
+    return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _read_npz(file: IO[bytes], path: Path, names: list[str]) -> Arrays:
+@contextmanager
+def _open_member(path: Path, member: str) -> Iterator[IO[bytes]]:
+    with zipfile.ZipFile(path) as archive, archive.open(member) as file:
+        yield file
+
+
+def _members(file: IO[bytes], path: Path, names: list[str]) -> dict[str, str]:
+    """Return the members of an .npz file, by the input that each is for."""
     with zipfile.ZipFile(file) as archive:
         members = [name for name in archive.namelist() if name.endswith(".npy") and not name.startswith("__MACOSX")]
-        if not members:
-            raise InputError(f"{path} is an archive with no arrays, such as torch.save writes: use numpy.savez")
-        arrays = {member.removesuffix(".npy"): _read_npy(archive.open(member)) for member in members}
-    if list(arrays) == [f"arr_{index}" for index in range(len(names))]:
-        return dict(zip(names, arrays.values(), strict=True))
-    return arrays
+    if not members:
+        raise InputError(f"{path} is an archive with no arrays, such as torch.save writes: use numpy.savez")
+    if members == [f"arr_{index}.npy" for index in range(len(names))]:
+        return dict(zip(names, members, strict=True))
+    return {member.removesuffix(".npy"): member for member in members}
 
 
 def _read_proto(path: Path) -> tuple[str, Array]:

@@ -1,7 +1,10 @@
 """Read all that the options give as inputs, one set at a time."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from trtready.errors import InputError, choices
 from trtready.inputs import Arrays, Feed
@@ -10,6 +13,7 @@ from trtready.inputs.fit import fit
 from trtready.inputs.folders import MEDIA, list_inputs
 from trtready.inputs.media import input_for, read_media
 from trtready.inputs.objects import labelled_sets, loaded_sets, loader_of
+from trtready.inputs.samples import split_samples
 from trtready.inputs.signature import Signature
 from trtready.option_values import InMemory, input_items
 from trtready.options import Options
@@ -20,8 +24,14 @@ _Entry = tuple[str, Path]
 
 
 def given_paths(options: Options) -> list[Path]:
-    """Return the files and folders in --inputs, and the data loader script."""
-    return [*_paths(options), *([loader_of(options)[0]] if options.data_loader_script else [])]
+    """Return the files and folders in --inputs and --calibration, and the data loader script."""
+    script = [loader_of(options)[0]] if options.data_loader_script else []
+    return [*_paths(options), *_paths(for_calibration(options)), *script]
+
+
+def for_calibration(options: Options) -> Options:
+    """Return the options with --calibration in the place of the inputs."""
+    return replace(options, inputs=options.calibration, data_loader_script=None)
 
 
 def is_made_by_code(options: Options) -> bool:
@@ -43,24 +53,33 @@ class Reader:
 
     def feeds(self) -> Generator[Feed, None, None]:
         """Yield each set in the model's types: those of arrays, then pictures and audio, then the data loader's."""
+        return self._fitted(self._sets())
+
+    def samples(self) -> Generator[Feed, None, None]:
+        """Yield the sets cut into single samples. Of a NumPy file, only the sample in hand is in memory."""
+        return self._fitted(split_samples(self._sets(as_samples=True), self._signature.wanted, self._note))
+
+    def _fitted(self, sets: Iterable[_Labelled]) -> Generator[Feed, None, None]:
         signature = self._signature
-        for label, arrays in self._sets():
+        for label, arrays in sets:
             claims = {**signature.wanted, **{n: claim for n, claim in signature.optional.items() if n in arrays}}
             yield Feed(label, fit(label, arrays, claims, signature.listed, self._options.dynamic_batch), real=True)
 
-    def _sets(self) -> Iterator[_Labelled]:
+    def _sets(self, as_samples: bool = False) -> Iterator[_Labelled]:
         entries = [entry for path in _paths(self._options) for entry in self._entries(path)]
         media = [entry for entry in entries if entry[1].suffix.lower() in MEDIA]
         others = [entry for entry in entries if entry[1].suffix.lower() not in MEDIA]
         beside: Arrays = {}
-        for label, arrays in self._array_sets(others):
+        for label, arrays in self._array_sets(others, as_samples):
             if not media or self._signature.wanted.keys() <= arrays.keys():
                 yield label, arrays
             elif twice := beside.keys() & arrays.keys():
                 raise InputError(f"{label} gives {min(twice)!r} a second value to go with {media[0][0]}: keep one")
             else:
-                beside |= arrays
-        yield from self._media_sets(media, beside)
+                beside |= {name: np.asarray(array) for name, array in arrays.items()}
+        for label, arrays in self._media_sets(media, beside):
+            # A new first axis says that the file is one sample, whatever its own first axis is.
+            yield label, {name: array[None] for name, array in arrays.items()} if as_samples else arrays
         if self._options.data_loader_script:
             for label, arrays in loaded_sets(*loader_of(self._options)):
                 yield label, self._as_polygraphy_matches(arrays)
@@ -72,13 +91,13 @@ class Reader:
         for entry in listing.entries:
             yield path.name if entry.is_dir() else entry.relative_to(path.parent).as_posix(), entry
 
-    def _array_sets(self, entries: list[_Entry]) -> Iterator[_Labelled]:
+    def _array_sets(self, entries: list[_Entry], streams: bool) -> Iterator[_Labelled]:
         """Where a model has several inputs, files that hold one array each are taken together, by their names."""
         wanted, optional = self._signature.wanted, self._signature.optional
         by_file_name = any(path.stem in optional and path.suffix in (".npy", ".pb") for _, path in entries)
         singles: Arrays = {}
         for label, path in entries:
-            for content in read_arrays(path, list(wanted)):
+            for content in read_arrays(path, list(wanted), streams):
                 if isinstance(content, dict):
                     yield label, content
                 elif len(wanted) == 1 and not by_file_name:

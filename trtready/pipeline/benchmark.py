@@ -19,6 +19,8 @@ from trtready.serialised import SerialisedModel
 
 def time_result(context: Context, setup: CheckSetup, has_engine: bool) -> Outcome[Benchmark]:
     if not (has_engine and context.workers.machine.result().gpu):
+        if context.options.quantises:
+            return Outcome("skipped", "the CPU only imitates quantised arithmetic", skip="not_needed")
         return _time_on_cpu(context, setup)
     return _time_engine(context, feeds_to_time(context, setup))
 

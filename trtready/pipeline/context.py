@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from trtready.graph.files import Source
 from trtready.inputs import Feed
+from trtready.inputs.calibration import Calibration
 from trtready.options import Options
 from trtready.pipeline.workers import Workers
 from trtready.progress import Listener, silent
@@ -32,6 +33,7 @@ class Context:
     """The shapes of the user's inputs that are not kept in memory."""
     notes: Sequence[str] = ()
     """What there is to say of how the inputs were read."""
+    calibration: Calibration | None = None
 
     @property
     def scratch(self) -> Path:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from trtready.checks.dummies import vouching
 from trtready.checks.originals import Originals
-from trtready.checks.tolerance import given_tolerances
+from trtready.checks.tolerance import by_output, given_tolerances
 from trtready.checks.variants import has_own_draws
 from trtready.errors import InputError, choices
 from trtready.graph import Model, Value, dims
@@ -53,11 +53,20 @@ def make_target(name: str, options: Options, misread: Collection[tuple[str, str]
 
 
 def prepare_graph(
-    source: Source, options: Options, target: Target, feeds: Sequence[Feed] = (), left_out: Sequence[Shapes] = ()
+    source: Source,
+    options: Options,
+    target: Target,
+    feeds: Sequence[Feed] = (),
+    left_out: Sequence[Shapes] = (),
+    dequantises: bool = False,
 ) -> Prepared:
-    """`feeds` are the user's inputs, and `left_out` the shapes of further ones."""
+    """`feeds` are the user's inputs, and `left_out` the shapes of further ones.
+
+    With `dequantises`, a quantised model goes back to floating point.
+    """
     examples = [*(feed.shapes for feed in feeds), *left_out]
     rules = [rule for rule in all_rules().values() if rule.name not in options.skip_rule]
+    rules = [rule for rule in rules if dequantises or rule.family != "dequantising"]
 
     def fold(free_every_batch: bool, symbolic_batch: bool) -> Folded:
         settings = Settings(target, rules=rules, free_every_batch=free_every_batch, symbolic_batch=symbolic_batch)
@@ -72,8 +81,9 @@ def prepare_graph(
                 unfixed_if_to_blame(source, options, examples, Settings(target, rules=rules, owners=owners)) or folded
             )
         model, driver, started = folded.model, folded.driver, time.perf_counter()
-        # A wrong name in --rtol or --atol is refused before the long work.
+        # A wrong name in --rtol, --atol or --max-error is refused before the long work.
         given_tolerances(options, model.output_names)
+        by_output(options.max_error, model.output_names, "--max-error")
         if stale := [value.name for node in model.graph.walk() for value in node.outputs if _is_stale(value, model)]:
             model.mended["stale_value_info"] = stale
         readings = readings_of(model)

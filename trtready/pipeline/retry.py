@@ -16,6 +16,8 @@ class Avoid:
     misread: frozenset[tuple[str, str]] = frozenset()
     """The name and operator of each node that is to be written in other operators."""
     keep_float32: frozenset[str] = frozenset()
+    unquantised: frozenset[str] = frozenset()
+    """The products that the builder did not run in the quantised type."""
     notes: tuple[str, ...] = ()
     """What to tell the user about it."""
     sizes: Sequence[Sequence[Mapping[str, int]]] = ()
@@ -34,7 +36,7 @@ class Avoid:
 def lesson(outcomes: Iterable[Outcome[object]], prepared: Prepared, narrowed: bool, known: Avoid) -> Avoid | None:
     """Return what to avoid as well as `known`, or None if another attempt would be the same.
 
-    `narrowed` says that we chose the model's half precision. A suspect in a half type then goes back to float32 first.
+    `narrowed` says that we chose the model's precision. A suspect then goes back to a wider type first.
     """
     outcomes = list(outcomes)
     if narrowing := next((outcome.narrowing for outcome in outcomes if outcome.narrowing), None):
@@ -51,6 +53,8 @@ def lesson(outcomes: Iterable[Outcome[object]], prepared: Prepared, narrowed: bo
 
 def _from_suspects(outcomes: Sequence[Outcome[object]], model: Model, narrowed: bool, known: Avoid) -> Avoid | None:
     suspects = [node for outcome in outcomes for node in outcome.suspects]
+    if narrowed and (products := _quantised(model, suspects) - known.unquantised):
+        return replace(known, unquantised=known.unquantised | products)
     if narrowed and (halves := _in_half_precision(model, suspects) - known.keep_float32):
         return replace(known, keep_float32=known.keep_float32 | halves)
     wrong = next((o.suspects[0] for o in outcomes if o.result == "mismatch" and o.suspects), None)
@@ -63,6 +67,13 @@ def _from_suspects(outcomes: Sequence[Outcome[object]], model: Model, narrowed: 
         return None
     note = f"TensorRT misread {wrong.origin[0]!r} ({wrong.op}), so it was written in other operators."
     return replace(known, misread=known.misread | alike, notes=(*known.notes, note))
+
+
+def _quantised(model: Model, suspects: Iterable[Node]) -> frozenset[str]:
+    """Return the names of the suspects that read a dequantised operand."""
+    names = {node.origin[0] for node in suspects}
+    named = (node for node in model.graph.walk() if node.origin[0] in names)
+    return frozenset(node.origin[0] for node in named if any(value.made_by("DequantizeLinear") for value in node))
 
 
 def _in_half_precision(model: Model, suspects: Iterable[Node]) -> frozenset[str]:

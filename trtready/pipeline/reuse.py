@@ -10,6 +10,7 @@ from trtready.pipeline.assemble import Result
 from trtready.pipeline.benchmark import time_cached_engine
 from trtready.pipeline.context import Context
 from trtready.pipeline.stages import Stages
+from trtready.quantisation.engine import unconfirmed
 from trtready.report import Engine, Report
 
 
@@ -22,7 +23,7 @@ def reuse(context: Context, cache: Cache) -> Result | None:
     options, stages = context.options, Stages(context.options, context.listener)
     if options.build:
         built = _engine_for(context, cache, stored)
-        if built is None:
+        if built is None or any(unconfirmed(built.product, stored.precision).values()):
             cache.discard_fetched()
             return None
         stages.record("build", built)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from trtready.checks.engine import check_engine
 from trtready.checks.parse import check_parse
@@ -20,12 +21,15 @@ from trtready.pipeline.build import Build
 from trtready.pipeline.context import Context
 from trtready.pipeline.engines import engines_of, load_engine
 from trtready.pipeline.graph_stage import make_target, originals_of, prepare_graph
+from trtready.pipeline.quantised import beside_float16, came_quantised, with_emulation_figure
 from trtready.pipeline.retry import Avoid, lesson
 from trtready.pipeline.speed import has_work, speed_up
 from trtready.pipeline.stages import Stages
 from trtready.precision.convert import convert
 from trtready.profiles.plan import ProfilePlan
 from trtready.profiles.request import Shapes
+from trtready.quantisation.engine import check_quantised_engine, confirmed
+from trtready.quantisation.stage import Quantised, Task, quantise
 from trtready.rewrite.prepared import Prepared
 
 MOST_RETRIES = 3
@@ -46,13 +50,13 @@ def run(context: Context) -> Result:
     return result
 
 
-def graph_stage(context: Context, avoid: Avoid) -> Prepared:
+def graph_stage(context: Context, avoid: Avoid, dequantises: bool = False) -> Prepared:
     context.listener("Inferring shapes, folding and repairing", None)
     target = make_target(context.workers.target, context.options, avoid.misread)
-    prepared = prepare_graph(context.source, context.options, target, context.feeds, context.left_out)
+    prepared = prepare_graph(context.source, context.options, target, context.feeds, context.left_out, dequantises)
     plan = avoid.narrowed(prepared.plan)
     notes = [*context.notes, *prepared.notes, *avoid.notes, *_inputs_outside(plan, context.examples)]
-    return replace(prepared, plan=plan, notes=notes)
+    return with_emulation_figure(replace(prepared, plan=plan, notes=notes))
 
 
 def _inputs_outside(plan: ProfilePlan, examples: Sequence[Shapes]) -> list[str]:
@@ -78,7 +82,11 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result,
     changes = converts or (avoid.speeds_up and has_work(options, prepared))
     if changes:  # Ranges are measured, and changes are checked, on the inputs that the repair check finds.
         setup = stages.run("repair_check", check_repairs, setup).product or setup
-    if converts:
+    quantised = None
+    if options.quantises:
+        quantised = stages.run("precision", _quantise, context, setup, avoid).product
+        setup = quantised.setup if quantised else setup
+    elif converts:
         setup = stages.run("precision", convert, setup, avoid.keep_float32).product or setup
     if changes and avoid.speeds_up and not stages.stopped and has_work(options, setup.prepared):
         setup = stages.run("speed", speed_up, context, setup).product or setup
@@ -94,19 +102,34 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result,
             stages.run("parse_check", check_parse, setup, build.parsed_network)
         if build.started and not stages.ended_in("mismatch", "fault") and not stages.found_other_profiles:
             stages.run_anyway("build", build.finish, setup.precision)
+        if quantised and stages.passed("build"):
+            stages.record("precision", confirmed(stages.outcomes["precision"], setup, stages.outcomes["build"].product))
         if stages.passed("build") and not stages.stopped:
-            _run_engine(context, stages, setup, build)
+            _run_engine(context, stages, setup, build, quantised)
 
     if prepared.blockers and not _overrules_the_tables(stages) and not stages.found_other_profiles:
         stages.outcomes = {name: outcome for name, outcome in stages.outcomes.items() if not outcome.stops_the_run}
         stages.record("repair", refused_by_tables(prepared))
-    stages.run("benchmark", time_result, context, setup, stages.passed("build"))
+    timed = stages.run("benchmark", time_result, context, setup, stages.passed("build")).product
+    if quantised and timed and timed.on_gpu:
+        stages.run("benchmark", beside_float16, context, quantised, build.profiles, timed)
     description = describe(
         setup.prepared, setup.precision, setup.coverage, build.profiles, build.versions, setup.stepper.describe()
     )
-    narrowed = options.precision in ("fp16", "bf16")
+    narrowed = options.precision not in (None, "fp32")
     following = lesson(stages.outcomes.values(), setup.prepared, narrowed, avoid)
     return Result(description, stages.completed(), files), following
+
+
+def _quantise(context: Context, setup: CheckSetup, avoid: Avoid) -> Outcome[Quantised]:
+    """A model that came quantised is taken back to floating point first, and held to the one that was just checked."""
+    assert context.calibration
+    has_gpu = context.options.build and context.workers.machine.result().gpu is not None
+    task = Task(context.calibration, has_gpu, None, avoid.keep_float32, avoid.unquantised)
+    if came_quantised(setup.prepared) and not (floats := graph_stage(context, avoid, dequantises=True)).blockers:
+        task = replace(task, given=setup.prepared.model)
+        setup = replace(check_setup(context, floats), trials=setup.trials, coverage=setup.coverage)
+    return quantise(setup, task)
 
 
 def check_setup(context: Context, prepared: Prepared) -> CheckSetup:
@@ -127,7 +150,7 @@ def check_setup(context: Context, prepared: Prepared) -> CheckSetup:
     )
 
 
-def _run_engine(context: Context, stages: Stages, setup: CheckSetup, build: Build) -> None:
+def _run_engine(context: Context, stages: Stages, setup: CheckSetup, build: Build, quantised: Quantised | None) -> None:
     """Check the engine if there is a GPU. Unless that passes, the parse check looks for the cause or stands in."""
     machine, engine = context.workers.machine.result(), context.staging / ENGINE
     if machine.gpu is None:
@@ -135,7 +158,8 @@ def _run_engine(context: Context, stages: Stages, setup: CheckSetup, build: Buil
     elif not context.options.verify:
         stages.run_anyway("engine_check", load_engine, context, engine)
     else:
-        checked = stages.run("engine_check", check_engine, setup, engines_of(context, engine, build.profiles))
+        check = partial(check_quantised_engine, judge=quantised.judge) if quantised else check_engine
+        checked = stages.run("engine_check", check, setup, engines_of(context, engine, build.profiles))
         if checked.passed:
             stages.run("parse_check", lambda: Outcome("skipped", "the engine itself is run instead", skip="not_needed"))
         elif checked.result != "fault" and stages.is_asked_for("parse_check"):

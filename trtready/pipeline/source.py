@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +16,9 @@ from trtready.graph.files import Source, open_model
 from trtready.graph.load import claim_of, load
 from trtready.graph.verbatim import external_tensors
 from trtready.graph.weights import Weights
+from trtready.inputs.calibration import Calibration, spool_samples
 from trtready.inputs.folders import list_inputs
-from trtready.inputs.reader import Reader, given_paths
+from trtready.inputs.reader import Reader, for_calibration, given_paths
 from trtready.inputs.selection import Selection, select
 from trtready.inputs.signature import Signature
 from trtready.options import Options, StrPath
@@ -75,6 +76,37 @@ def user_feeds(source: Source, options: Options, profiles: Callable[[], Sequence
     """
     if not options.inputs and not options.data_loader_script:
         return Selection()
+    signature = _signature(source, options, profiles)
+    reader = Reader(options, signature)
+    with closing(reader.feeds()) as feeds:
+        chosen = select((without_fixed_inputs(feed, signature.fixed) for feed in feeds), signature.optional)
+    return replace(chosen, notes=[*reader.notes, *chosen.notes])
+
+
+def calibration_samples(
+    source: Source, options: Options, profiles: Callable[[], Sequence[Profile]], folder: Path
+) -> Calibration:
+    """Read --calibration into a file in `folder`. `profiles` is as for `user_feeds`."""
+    signature = _signature(source, options, profiles)
+    if options.dim:  # It may fix a size in the prepared model, such as the batch.
+        signature = replace(signature, wanted=_with_fixed_sizes(signature.wanted, profiles()))
+    reader = Reader(for_calibration(options), signature)
+    with closing(reader.samples()) as samples:
+        spooled = spool_samples((without_fixed_inputs(sample, signature.fixed) for sample in samples), folder)
+    return replace(spooled, notes=[*reader.notes, *spooled.notes])
+
+
+def _with_fixed_sizes(wanted: Mapping[str, Claim], profiles: Sequence[Profile]) -> dict[str, Claim]:
+    claims = dict(wanted)
+    for name, (dtype, shape) in wanted.items():
+        ranges = [profile[name] for profile in profiles if name in profile and not profile[name].values]
+        if shape and ranges:
+            ends = zip(shape, *(end for entry in ranges for end in (entry.min, entry.max)), strict=True)
+            claims[name] = Claim(dtype, tuple(sizes[0] if len(set(sizes)) == 1 else dim for dim, *sizes in ends))
+    return claims
+
+
+def _signature(source: Source, options: Options, profiles: Callable[[], Sequence[Profile]]) -> Signature:
     graph = source.proto.graph
     constants = {tensor.name for tensor in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
     infos = load(source, options.outputs).declared.values() if options.outputs else graph.input
@@ -84,10 +116,7 @@ def user_feeds(source: Source, options: Options, profiles: Callable[[], Sequence
     optional |= dict.fromkeys(fixed, Claim(dtypes.UNKNOWN, None))
     listed = [info.name for info in graph.input]
     metadata = {entry.key: entry.value for entry in source.proto.metadata_props}
-    reader = Reader(options, Signature(wanted, optional, listed, profiles, fixed, metadata))
-    with closing(reader.feeds()) as feeds:
-        chosen = select((without_fixed_inputs(feed, fixed) for feed in feeds), optional)
-    return replace(chosen, notes=[*reader.notes, *chosen.notes])
+    return Signature(wanted, optional, listed, profiles, fixed, metadata)
 
 
 def run_surgery(source: Source, script: Path) -> Source:

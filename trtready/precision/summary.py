@@ -13,7 +13,7 @@ from trtready.profiles.cost import multiply_adds, volume
 from trtready.profiles.plan import ProfilePlan
 from trtready.profiles.sizing import Point
 from trtready.report.findings import Blocker
-from trtready.report.precision import Precision
+from trtready.report.precision import Precision, percent
 
 _EXPECTED_SHARE = 0.5
 """The verdict names a share of multiply-adds in half precision that is less than this."""
@@ -49,7 +49,7 @@ def worded(
     """Return the stage's outcome from its check's. A narrower type that no check has shown to be safe is a blocker."""
     gaps = []
     if _is_half(summary.type) and multiplies and summary.half_share < _EXPECTED_SHARE:
-        gap = f"only {_share(summary)} of the multiply-adds are in {summary.type}"
+        gap = f"only {percent(summary.half_share)} of the multiply-adds are in {summary.type}"
         gaps = [f"{gap}, to suit every usual scale of input: real --inputs may help" if rests_on_guesses else gap]
     if summary.inputs == "made-up":
         note = "Ranges were measured on made-up inputs. Real ones may be larger: give some with --inputs."
@@ -74,14 +74,10 @@ def _is_half(name: str | None) -> bool:
     return TYPES.get(name or "") in HALVES
 
 
-def _share(summary: Precision) -> str:
-    return f"{int(summary.half_share * 1000) / 10:g}%"
-
-
 def _describe(summary: Precision) -> str:
     if not _is_half(summary.type):
         changes = [summary.type and "float32 inside", summary.io_type and f"{summary.io_type} inputs and outputs"]
         return " and ".join(filter(None, changes))
     measured = "no ranges could be measured" if summary.inputs == "none" else f"ranges from {summary.inputs} inputs"
     kept = f"{len(summary.kept)} node{'s' * (len(summary.kept) != 1)} kept in float32"
-    return f"{_share(summary)} of multiply-adds in {summary.type}, {kept}, {measured}"
+    return f"{percent(summary.half_share)} of multiply-adds in {summary.type}, {kept}, {measured}"

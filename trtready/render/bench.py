@@ -22,6 +22,7 @@ def headline(benchmark: Benchmark) -> str:
     if tokens := _tokens(benchmark):
         return f"{tokens}, on {benchmark.device}"
     against = f", {point.speedup:.2f} times the CUDA provider's speed" if point.speedup else ""
+    against += f", against {milliseconds(point.float16.median)} ms in float16" if point.float16 else ""
     figures = f"median {milliseconds(subject.median)} ms, p99 {milliseconds(subject.p99)} ms"
     line = f"{figures}, {subject.throughput:,.0f} runs/s on {benchmark.device}{against}"
     return ". ".join(text.removesuffix(".") for text in (line, *subject.warnings))

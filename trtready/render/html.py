@@ -13,6 +13,7 @@ from trtready.render.text import counted, plain, size
 from trtready.report import Report
 from trtready.report.engine import Engine, Kernel
 from trtready.report.findings import Boundary, OutputError, Repair
+from trtready.report.precision import Quantisation
 from trtready.report.timing import Benchmark, Point
 
 T = TypeVar("T")
@@ -163,10 +164,42 @@ def _repairs(repairs: Sequence[Repair]) -> Iterator[Markup]:
 def _precision(report: Report) -> Iterator[Markup]:
     if (precision := report.precision) is not None:
         yield tag("p", stage.reason if (stage := report.stage("precision")) else None)
+        if precision.quantisation:
+            yield from _quantisation(precision.quantisation)
         kept = precision.kept
         if kept:
             yield table(["Kept in float32", "Operator", "Why"], ([_code(k.node), k.op, k.reason] for k in kept[:_MOST]))
         yield from _rest(kept, "node")
+
+
+def _quantisation(figures: Quantisation) -> Iterator[Markup]:
+    losses: Iterator[list[Content]] = (
+        [
+            _code(loss.tensor),
+            loss.measure,
+            tag("span", f"{loss.value:.3g}", class_="failed" if loss.excess > 1 else "passed"),
+            f"{loss.limit:g}",
+            "" if loss.top1 is None else f"{loss.top1:.0%}",
+        ]
+        for loss in figures.losses[:_MOST]
+    )
+    if figures.losses:
+        held_back = counted(figures.held_back, "held-back sample")
+        yield table([f"On {held_back}", "Measure", "Loss", "Limit", "Top-1 agreement"], losses)
+    layers: Iterator[list[Content]] = (
+        [
+            _code(layer.node),
+            layer.op,
+            layer.type,
+            f"{layer.share:.1%}",
+            "" if layer.error is None else f"{layer.error:.3f}",
+            layer.reason,
+        ]
+        for layer in figures.layers[:_MOST_KERNELS]
+    )
+    head = ["Layer", "Operator", "Type", "Multiply-adds", "Own relative RMS error", "Why not quantised"]
+    yield table(head, layers)
+    yield from _rest(figures.layers, "layer", _MOST_KERNELS)
 
 
 def _tuning(report: Report) -> Iterator[Markup]:
@@ -272,7 +305,7 @@ def _comparisons(report: Report) -> Iterator[Markup]:
 
 def latency(benchmark: Benchmark) -> Iterator[Markup]:
     yield tag("p", f"{benchmark.device}. {benchmark.method}.", class_="soft")
-    timed = [(point, timing) for point in benchmark.points for timing in (point.subject, point.baseline) if timing]
+    timed = [(p, timing) for p in benchmark.points for timing in (p.subject, p.float16, p.baseline) if timing]
     rows: Iterator[list[Content]] = (
         [
             plain(point.label),

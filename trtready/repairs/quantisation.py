@@ -6,9 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtready.graph import Node, Value, dtypes
-from trtready.repairs.shared import operands, part, size
+from trtready.repairs.shared import operands, part
 from trtready.repairs.shared.integers import CARRIERS, narrow, signed_twin, widen
-from trtready.repairs.shared.quantised import along, centred, exact_sums, note_emulation, quantise_dynamically, stored
+from trtready.repairs.shared.quantised import (
+    along,
+    centred,
+    exact_sums,
+    note_emulation,
+    quantise_dynamically,
+    spread,
+    stored,
+)
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, rule
 from trtready.target import quantisation
@@ -78,19 +86,12 @@ def asymmetric_quantisation(node: Node, op: Ops) -> Value:
     dtype = node.output.dtype
     if (dtype if node.op == "QuantizeLinear" else x.dtype) not in (*CARRIERS, dtypes.INT32):
         raise Decline("only integer types can be emulated")
-    scale, zero = _spread(node, op, scale), zero and _spread(node, op, widen(op, zero, dtypes.FLOAT))
+    scale, zero = spread(node, op, scale), zero and spread(node, op, widen(op, zero, dtypes.FLOAT))
     if node.op == "QuantizeLinear":
         note_emulation(op)
         return stored(op, op.Div(op.cast(x, dtypes.FLOAT), op.cast(scale, dtypes.FLOAT)), zero, dtype)
     numbers = widen(op, x, dtypes.FLOAT)
     return op.cast(op.Mul(numbers if zero is None else op.Sub(numbers, zero), op.cast(scale, dtypes.FLOAT)), dtype)
-
-
-def _spread(node: Node, op: Ops, parameter: Value) -> Value:
-    x, axis, block = node[0], node.attrs.get("axis", 1), node.attrs.get("block_size")
-    if not block:
-        return along(op, parameter, axis, x.rank)
-    return op.Gather(parameter, op.Div(op.arange(size(op, x, axis)), block), axis=axis)
 
 
 @rule("DynamicQuantizeLinear", kind="rounding")

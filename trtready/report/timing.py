@@ -54,6 +54,8 @@ class Point:
     speedup: float | None = None
     layers: list[LayerTime] = field(default_factory=list)
     """In running order, if they were asked for."""
+    float16: Timing | None = None
+    """Beside a quantised engine: that of the same model in float16."""
 
 
 @dataclass

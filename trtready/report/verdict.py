@@ -1,6 +1,7 @@
 """The report's one line. It never lets a check that did not run, or left a gap, pass for a whole one."""
 
 from trtready.report import TITLES, Report
+from trtready.report.precision import percent
 
 
 def verdict(report: Report) -> str:
@@ -13,7 +14,7 @@ def verdict(report: Report) -> str:
         return f"Mismatch: {failed.reason}."
     if report.folder is None:
         return f"No known blocker for {title}. Nothing was built or run: `trtready prepare` does that."
-    return " ".join([_headline(report, title), *caveats(report)])
+    return " ".join([_headline(report, title), *_loss(report), *caveats(report)])
 
 
 def _headline(report: Report, title: str) -> str:
@@ -26,6 +27,16 @@ def _headline(report: Report, title: str) -> str:
     why = f" ({check.reason})" if check and check.reason else ""
     missed = "checked" if report.engine and report.engine.gpu else "run"
     return f"Ready: built with {title}. The engine itself was not {missed}{why}."
+
+
+def _loss(report: Report) -> list[str]:
+    figures = report.precision and report.precision.quantisation
+    if not report.precision or not figures:
+        return []
+    amount = f"{percent(figures.share)} of the multiply-adds are in {report.precision.type}"
+    if not figures.losses:
+        return [f"{amount}, and the loss was not measured."]
+    return [f"{amount}. The loss on {figures.held_back} held-back samples: {figures.losses[0]}."]
 
 
 def caveats(report: Report) -> list[str]:

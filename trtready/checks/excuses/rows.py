@@ -61,14 +61,14 @@ def groups_of(pair: Pair, got: Arrays, want: Arrays) -> list[Group]:
     found: dict[tuple[int, int, bool], dict[str, int]] = {}
     for name, array in want.items():
         value = pair.typed.tensors.get(name)
-        axis = _selected_axis(value) if value and name in got and got[name].ndim == array.ndim else None
+        axis = selected_axis(value) if value and name in got and got[name].ndim == array.ndim else None
         if axis is not None and axis < array.ndim:
             batched = axis == 1 and array.shape[0] == got[name].shape[0] == first
             found.setdefault((array.shape[axis], got[name].shape[axis], batched), {})[name] = axis
     return [Group(axes, key[2]) for key, axes in found.items() if max(key[:2]) <= _MOST_ROWS]
 
 
-def _selected_axis(value: Value) -> int | None:
+def selected_axis(value: Value) -> int | None:
     """A tensor's rows are selected if their number depends on data, or is that of a TopK before it."""
     if not value.shape:
         return None

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable
 
-from trtready.graph import Value, dtypes
-from trtready.repairs.shared import clamped, trailing
+from trtready.graph import Node, Value, dtypes
+from trtready.repairs.shared import clamped, size, trailing
 from trtready.repairs.shared.integers import limits, narrow, widen
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline
 from trtready.shapes.registry import axis_of
 
+EMULATED = "Some quantised layers are computed in float32, so the engine gains no int8 speed from them."
 _LARGEST_OFFSET = 255
 
 
 def note_emulation(op: Ops) -> None:
-    op.note("Some quantised layers are computed in float32, so the engine gains no int8 speed from them.")
+    op.note(EMULATED)
 
 
 def centred(op: Ops, x: Value, zero: Value | None, axis: int = -1) -> Value:
@@ -30,6 +31,14 @@ def along(op: Ops, parameter: Value, axis: int, rank: int) -> Value:
     if parameter.sizes == (1,):
         return op.scalar(parameter)
     return trailing(op, parameter, rank - axis_of(axis, rank) - 1) if parameter.rank == 1 else parameter
+
+
+def spread(node: Node, op: Ops, parameter: Value) -> Value:
+    """Return a scale or zero point of a QuantizeLinear or DequantizeLinear, shaped to broadcast against its operand."""
+    x, axis, block = node[0], node.attrs.get("axis", 1), node.attrs.get("block_size")
+    if not block:
+        return along(op, parameter, axis, x.rank)
+    return op.Gather(parameter, op.Div(op.arange(size(op, x, axis)), block), axis=axis)
 
 
 def stored(op: Ops, steps: Value, zero: Value | None, dtype: int) -> Value:
