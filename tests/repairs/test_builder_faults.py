@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import trtready
 from tests.repairs.forms import check, feed
 from tests.support import assert_left_alone, assert_same, build_faults, model, normal, prepared, run, run_parsed, write
 
@@ -91,7 +92,7 @@ def test_a_computed_condition_is_left_alone():
 def in_branch(text):
     weights = {name: normal(1, 4 * gates, 4) for name, gates in (("rnn", 1), ("gru", 3), ("lstm", 4))}
     graph = f"""(float[m,n,4] x, bool c) => (float y) {{ first = ReduceMean(x, front) \n
-        y = If(c) <then_branch = a () => (float o) {{ {text} }}, else_branch = b () => (float p) {{ p = Relu(first) }}> }}"""
+        y = If(c) <then_branch = a () => (o) {{ {text} }}, else_branch = b () => (p) {{ p = Relu(first) }}> }}"""
     return model(graph, **weights, front=[0], three=np.int64(3), yes=np.True_)
 
 
@@ -107,10 +108,10 @@ def looping(carried, results, body):
         "steps, h, o = LSTM<hidden_size=4>(x, lstm, lstm)",
         "steps, o = LSTM<hidden_size=4, clip=0.5>(x, lstm, lstm)",
         "o, all = Loop(three, yes, first)" + looping("float h", "float g, float s", "g = Tanh(h) \n s = Relu(h)"),
-        "o, other = Loop(three, yes, first, x)"
-        + looping("float h, float u", "float g, float s", "g = Tanh(h) \n s = Relu(u)"),
         "o = Loop(three, yes, first)"
-        + looping("float h", "float g", "u = Add(x, h) \n steps, g = GRU<hidden_size=4>(u, gru, gru, , , h)"),
+        + looping(
+            "float h", "float g", "u = Concat<axis=0>(h, h) \n steps, g = GRU<hidden_size=4>(u, gru, gru, , , h)"
+        ),
         """o, all = Scan(first, x) <num_scan_inputs = 1,
             body = step (float h, float u) => (float g, float s) { g = Add(h, u) \n s = Relu(u) }>""",
     ],
@@ -124,3 +125,22 @@ def test_state_that_feeds_a_read_result_is_left_alone():
     proto = in_branch(f"last, all = Loop(three, yes, first) {body} \n o = ReduceSum<keepdims=0>(all, front)")
     result = assert_left_alone("unread_result_in_branch", proto, feed(proto, n=2, m=3))
     assert not build_faults(result.path, result.profiles)
+
+
+@pytest.mark.parametrize(
+    ("text", "going"),
+    [
+        ("g = Mul(h, deep)", "on = Identity(go)"),
+        ("e = Exp(first) \n t = Sin(e) \n g = Mul(h, t)", "on = Less(i, one)"),
+    ],
+)
+def test_a_loop_in_a_branch_that_reads_outer_values(text, going, tmp_path):
+    start = "one = Constant<value_int=1>() \n near = Exp(first) \n deep = Tanh(near) \n o = Loop(three, yes, first)"
+    source = write(in_branch(start + looping("h", "g", text).replace("on = Identity(go)", going)))
+    report = trtready.prepare(source, output=tmp_path / "out", target="rtx", benchmark=False)
+    assert report.status == "ready" and "nested_control" in [repair.rule for repair in report.repairs]
+
+
+def test_a_loop_stays_in_its_branch_until_a_build_fails():
+    proto = in_branch("o = Loop(three, yes, first)" + looping("h", "g", "g = Mul(h, first)"))
+    assert_left_alone("nested_control", proto, feed(proto, n=2, m=3))

@@ -79,11 +79,3 @@ def test_multinomial_follows_its_probabilities():
     assert "multinomial" in result.rules and not build_faults(result.path, result.profiles)
     (draws,) = result.run({"x": np.log([[0.1, 0.6, 0.3]])})
     np.testing.assert_allclose(np.bincount(draws[0]) / 4000, [0.1, 0.6, 0.3], atol=0.05)
-
-
-def test_a_shuffle_of_nine_axes_is_done_in_steps():
-    text = """(float[n,384] x) => (float y) {
-        a = Reshape(x, many) b = Transpose<perm=[0,2,8,4,6,1,3,5,7]>(a) y = Reshape(b, few) }"""
-    check("shuffle_of_many_axes", model(text, many=[-1, 2, 2, 3, 2, 2, 2, 2, 2], few=[0, 16, -1]))
-    few = "(float[2,4] x) => (float y) { a = Reshape(x, many) b = Transpose(a) y = Reshape(b, few) }"
-    assert_left_alone("shuffle_of_many_axes", model(few, many=[2, 2, 2], few=[8]))

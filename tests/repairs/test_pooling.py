@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 from tests.repairs.forms import check
+from tests.repairs.positions import POSITIONS, check_at
 from tests.support import assert_left_alone, model
 
 IMAGE = "(float[n,2,m,6] x)"
@@ -74,3 +76,30 @@ def test_unpooling(shape):
 def test_col2im(attributes, blocks):
     text = f"(float[n,12,{blocks}] x) => (float y) {{ y = Col2Im{attributes}(x, image, block) }}"
     check("col2im", model(text, image=[6, 6], block=[2, 3]))
+
+
+@pytest.mark.parametrize("position", POSITIONS)
+def test_padding_as_wide_as_the_window(position):
+    node = "AveragePool<kernel_shape=[2,1], pads=[2,0,3,0], count_include_pad=1>"
+
+    def expected(x):
+        padded = np.pad(x, [(0, 0), (0, 0), (2, 3), (0, 0)])
+        return [(padded[:, :, 1:] + padded[:, :, :-1]) / 2]
+
+    check_at(position, "padding_over_window", model(f"{IMAGE} => (float y) {{ y = {node}(x) }}"), expected)
+
+
+@pytest.mark.parametrize(
+    ("rule", "kind", "more", "fill"),
+    [
+        ("padding_over_window", "MaxPool", "", -np.inf),
+        ("padding_over_window", "LpPool", ", p=1", 0),
+        ("unusual_pooling", "AveragePool", "", 0),
+        ("unusual_pooling", "MaxPool", ", dilations=[1,2]", -np.inf),
+    ],
+)
+def test_windows_of_nothing_but_padding(rule, kind, more, fill):
+    def expected(x):
+        return np.pad(np.abs(x) if kind == "LpPool" else x, [(0, 0), (0, 0), (1, 0), (0, 2)], constant_values=fill)
+
+    check(rule, f"{IMAGE} => (float y) {{ y = {kind}<kernel_shape=[1,1], pads=[1,0,0,2]{more}>(x) }}", expected)

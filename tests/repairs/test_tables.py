@@ -48,6 +48,6 @@ def test_every_blocker_is_listed_in_one_run():
 
 
 def test_nine_axes_block():
-    text = "(float[2,4] x) => (float y) { a = Reshape(x, many) y = ReduceSum<keepdims=0>(a) }"
+    text = "(float[2,4] x) => (float y) { a = Reshape(x, many) b = Trilu<upper=0>(a) y = Flatten(b) }"
     result = prepared(model(text, many=[1, 1, 1, 1, 1, 1, 2, 2, 2]))
     assert "8 axes" in result.work.blockers[0].reason and build_faults(result.path, result.profiles)

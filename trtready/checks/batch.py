@@ -56,7 +56,8 @@ def check_batch(setup: CheckSetup, so_far: Outcome[Any]) -> Outcome[Any]:
     trouble = f"a batch is not its rows run singly: {rows.reason}" if rows.stops_the_run else rows.reason
     node = repair.nodes[0] if repair else ""
     hint = f"Export the model with a dynamic batch, or keep the batch fixed: --dim {batch.name}={exported or 1}."
-    blocker = Blocker(node, "Reshape" if node else "", f"The batch cannot be freed: {trouble}.", hint)
+    kind = next((use.before.origin[1] for use in prepared.uses if use.before and use.place == node), "")
+    blocker = Blocker(node, kind, f"The batch cannot be freed: {trouble}.", hint)
     return replace(both, result="blocked", reason=trouble, skip=None, blockers=[blocker])
 
 

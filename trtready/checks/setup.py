@@ -10,6 +10,7 @@ from trtready.checks import variants
 from trtready.checks.originals import Originals
 from trtready.checks.runnable import Runnable, on_runtime
 from trtready.checks.samples import Sampler
+from trtready.checks.stand_ins import without_plugins
 from trtready.checks.steps import Stepper
 from trtready.checks.tolerance import Tolerance
 from trtready.graph import Model, dtypes
@@ -76,7 +77,8 @@ class CheckSetup:
     def open(
         self, what: str, model: Model, provider: Provider = "cpu", file: SerialisedModel | None = None
     ) -> Runnable:
-        return on_runtime(what, model, self.runtime(), self.scratch(), provider, file)
+        standard = without_plugins(model)
+        return on_runtime(what, standard, self.runtime(), self.scratch(), provider, file if standard is model else None)
 
     def work_of(self, feed: Feed) -> int:
         """Return the cost of one run, in multiply-adds."""

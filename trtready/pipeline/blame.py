@@ -24,6 +24,7 @@ from trtready.rewrite.findings import blocker_at
 from trtready.rewrite.prepared import Prepared
 from trtready.target import limits
 from trtready.target.boundary import BOUNDARY_TYPES
+from trtready.target.builder_faults import ERRATIC, erratic_limits
 
 BISECTION_SECONDS = 180
 _MOST_SUSPECTS = 8
@@ -86,6 +87,7 @@ def blame(
             return Outcome("blocked", general[0].reason, blockers=general, seconds=seconds)
         reason = _reason(fault)
         suspects = [nodes[name] for name in fault.nodes if name in nodes][:_MOST_SUSPECTS]
+        suspects = suspects or _usual_suspects(prepared, fault)
         if not suspects and not blockers and prepared.model.graph.nodes:
             shown = isolate(context, prepared, profiles, fault)
             suspects = shown[-_MOST_SUSPECTS:][::-1]
@@ -98,6 +100,13 @@ def blame(
     found = list(blockers.values())
     repro = _repro(prepared, profiles, shown)
     return Outcome("blocked", found[0].reason, blockers=found, repro=repro, suspects=blamed, seconds=seconds)
+
+
+def _usual_suspects(prepared: Prepared, fault: Fault) -> list[Node]:
+    """Return the nodes that break an erratic limit whose message this is, which saves a search."""
+    named = {entry for entry, word in ERRATIC.items() if word in fault.message}
+    nodes = prepared.model.graph.nodes if named else ()
+    return [node for node in nodes if named.intersection(erratic_limits(node))][:_MOST_SUSPECTS]
 
 
 def _reason(fault: Fault) -> str:

@@ -34,18 +34,25 @@ from trtready.rewrite.rule import Phase
 from trtready.rewrite.settings import Settings
 from trtready.speed.catalogue import RULES as SPEED_RULES
 from trtready.target import Target
+from trtready.target.builder_faults import ERRATIC
 from trtready.target.operators import NEED_A_PLUGIN
 
 _REPAIR_PHASES = [phase for phase in Phase if phase != Phase.MEND]
 
 
-def make_target(name: str, options: Options, misread: Collection[tuple[str, str]] = ()) -> Target:
-    """A rule that is switched off takes its silent limits with it, so that the parse check gets to see the node."""
+def make_target(
+    name: str, options: Options, misread: Collection[tuple[str, str]] = (), heeded: Collection[str] = ()
+) -> Target:
+    """A rule that is switched off takes its silent limits with it, so that the parse check gets to see the node.
+
+    Of the erratic limits, only those in `heeded` apply.
+    """
     rules = all_rules() | SPEED_RULES
     for skipped in options.skip_rule:
         if skipped not in rules:
             raise InputError(f"--skip-rule: no rule {skipped!r}: {choices(skipped, rules)}")
     ignored = {limit.name for skipped in options.skip_rule for limit in rules[skipped].limits if limit.silent}
+    ignored |= {entry.name for entry in ERRATIC if entry.name not in heeded}
     name = options.target if product_of(options.target) == name else name  # The option may name a release.
     target = Target(name, ignored | NEED_A_PLUGIN if options.plugin else ignored)
     target.misread.update(misread)

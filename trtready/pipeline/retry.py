@@ -4,9 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trtready.graph import Model, Node, dtypes
+from trtready.graph.nms_plugins import nms_plugin_of
 from trtready.outcome import Outcome
 from trtready.profiles.plan import ProfilePlan
 from trtready.rewrite.prepared import Prepared
+from trtready.target.builder_faults import erratic_limits
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,8 @@ class Avoid:
 
     misread: frozenset[tuple[str, str]] = frozenset()
     """The name and operator of each node that is to be written in other operators."""
+    heeded: frozenset[str] = frozenset()
+    """The erratic limits that a failed build has shown to matter."""
     keep_float32: frozenset[str] = frozenset()
     unquantised: frozenset[str] = frozenset()
     """The products that the builder did not run in the quantised type."""
@@ -57,6 +61,12 @@ def _from_suspects(outcomes: Sequence[Outcome[object]], model: Model, narrowed: 
         return replace(known, unquantised=known.unquantised | products)
     if narrowed and (halves := _in_half_precision(model, suspects) - known.keep_float32):
         return replace(known, keep_float32=known.keep_float32 | halves)
+    if plugins := {(node.origin[0], node.op) for node in suspects if nms_plugin_of(node)} - known.misread:
+        note = "This TensorRT refused or misread an NMS plugin, so it was written in standard operators."
+        return replace(known, misread=known.misread | plugins, notes=(*known.notes, note))
+    refused = (node for outcome in outcomes if outcome.result == "blocked" for node in outcome.suspects)
+    if erratic := {entry.name for node in refused for entry in erratic_limits(node)} - known.heeded:
+        return replace(known, heeded=known.heeded | erratic)
     wrong = next((o.suspects[0] for o in outcomes if o.result == "mismatch" and o.suspects), None)
     if wrong is None:
         return None

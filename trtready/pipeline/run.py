@@ -52,7 +52,7 @@ def run(context: Context) -> Result:
 
 def graph_stage(context: Context, avoid: Avoid, dequantises: bool = False) -> Prepared:
     context.listener("Inferring shapes, folding and repairing", None)
-    target = make_target(context.workers.target, context.options, avoid.misread)
+    target = make_target(context.workers.target, context.options, avoid.misread, avoid.heeded)
     prepared = prepare_graph(context.source, context.options, target, context.feeds, context.left_out, dequantises)
     plan = avoid.narrowed(prepared.plan)
     notes = [*context.notes, *prepared.notes, *avoid.notes, *_inputs_outside(plan, context.examples)]

@@ -1,13 +1,10 @@
 """Single operators in a form that TensorRT refuses or misreads."""
 
-import math
-
 from trtready.graph import Node, Value, dtypes, is_random
 from trtready.repairs.shared import END, clamped, known, operands, part, plus, single, size, trailing
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Phase, rule
 from trtready.target import classic_parser, layers, operators
-from trtready.target.boundary import MOST_RANK
 
 _INT32_END = 2**31 - 1
 
@@ -143,29 +140,3 @@ def multinomial(node: Node, op: Ops) -> Value:
     draws = op.Mul(op.RandomUniformLike(last, seed=node.attrs.get("seed")), last)
     passed = op.cast(op.Less(op.Unsqueeze(totals, [1]), trailing(op, draws, 1)), dtypes.INT32)
     return op.cast(op.ReduceSum(passed, [2], keepdims=0), node.output.dtype)
-
-
-@rule("Reshape", kind="exact", phase=Phase.PATTERN)
-def shuffle_of_many_axes(node: Node, op: Ops) -> Value | None:
-    """A tensor is split into more than 8 axes, transposed and merged again. It is shuffled one axis at a time instead.
-
-    One of the axes may be dynamic.
-    """
-    transpose = node[0].made_by("Transpose")
-    split = transpose[0].made_by("Reshape") if transpose and transpose[0].rank > MOST_RANK else None
-    if transpose is None or split is None or node.output.rank > MOST_RANK:
-        return None
-    sizes = [dim if isinstance(dim, int) else -1 for dim in split.output.dims]
-    merged = [dim if isinstance(dim, int) else -1 for dim in node.output.dims]
-    if sizes.count(-1) > 1 or merged.count(-1) > 1:
-        return None
-    if 0 in sizes:
-        return None if -1 in merged else op.full(merged, 0, node.output.dtype)
-    x, order = split[0], list(range(len(sizes)))
-    for place, axis in enumerate(transpose.attrs.get("perm") or order[::-1]):
-        if (now := order.index(axis)) != place:
-            blocks = (order[:place], order[place:now], [axis], order[now + 1 :])
-            x = op.Reshape(x, [max(math.prod(sizes[member] for member in block), -1) for block in blocks])
-            x = op.Transpose(x, perm=[0, 2, 1, 3])
-            order.insert(place, order.pop(now))
-    return op.Reshape(x, merged)

@@ -10,9 +10,24 @@ from trtready.rewrite.rule import Decline, rule
 from trtready.target import windows
 
 
-@rule(windows.unusual_pooling, windows.misplaced_window, kind="rounding", general=True)
+@rule(windows.padding_over_window, kind="exact")
+def padding_over_window(node: Node, op: Ops) -> list[Value] | None:
+    """A pooling is padded by its window or more, which ONNX Runtime refuses. A Pad does that instead.
+
+    A window that holds nothing but padding gives 0, or for a maximum the lowest value.
+    """
+    x, attrs, axes = node[0], node.attrs, range(2, node[0].rank)
+    if len(node.outputs) > 1 or attrs.get("ceil_mode") or attrs.get("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    if node.op == "AveragePool" and not attrs.get("count_include_pad"):
+        return None
+    padded = op.Pad(x, attrs["pads"], lowest(x.dtype) if node.op == "MaxPool" else 0, list(axes))
+    return op.redo(node, [padded], pads=None)
+
+
+@rule(windows.unusual_pooling, windows.misplaced_window, windows.padding_over_window, kind="rounding", general=True)
 def unusual_pooling(node: Node, op: Ops) -> Value | list[Value]:
-    """A pooling has dilations, indices or an unusual norm, or a last window that TensorRT would misplace.
+    """A pooling has dilations, indices or an unusual norm, or windows that lie in its padding.
 
     The windows are gathered and reduced, one axis at a time.
     """

@@ -14,7 +14,8 @@ _COMBINERS = {"add": "Add", "mean": "Add", "mul": "Mul", "max": "Max", "min": "M
 _MOST_ROUNDS = 32
 
 
-@rule(layers.reducing_scatter, layers.scatter_plugin, classic_parser.narrow_updates, kind="rounding")
+# After the loops and branches, which can pad a scatter and not the Loops that this writes.
+@rule(layers.reducing_scatter, layers.scatter_plugin, classic_parser.narrow_updates, kind="rounding", phase=Phase.TYPES)
 def reducing_scatter(node: Node, op: Ops) -> Value:
     """A scatter adds or otherwise combines updates that share a target, which TensorRT needs a plugin for.
 

@@ -221,9 +221,10 @@ class Driver:
         self._refresh(node)
         if node.attrs and not node.dirty:
             for graph in node.subgraphs:
-                graph.exit.dirty = False
+                graph.exit.dirty, made = False, self._made
                 self._sweep(graph, self._scope)
                 node.dirty |= graph.exit.dirty
+                node.refusals = node.refusals if made == self._made else None  # Limits look into subgraphs.
         start = len(self._scope.nodes)
         new = self._examine(node) if node.dirty else self._repair(node, self._current)
         if new is None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from trtready.graph import schemas
 from trtready.rewrite.rule import Rule
 from trtready.target.limit import ANY
 
@@ -21,6 +22,7 @@ class Lookup:
 
 
 def _matches(rule: Rule, op: str, refusals: tuple[str, ...]) -> bool:
-    if op in rule.ops or ANY in rule.ops or any(limit.name in refusals for limit in rule.limits):
+    is_named = op in rule.ops or f"{ANY}::{schemas.split(op)[1]}" in rule.ops
+    if is_named or ANY in rule.ops or any(limit.name in refusals for limit in rule.limits):
         return True
     return rule.general and "misread_by_parser" in refusals and any(op in limit.ops for limit in rule.limits)

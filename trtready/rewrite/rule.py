@@ -78,7 +78,7 @@ def rule(
     """Register a function that returns the values to replace a node's outputs, or None to leave the node.
 
     `when` holds limits, which choose the nodes that break them, or operator names (separated by spaces, or `ANY`),
-    which choose every such node. `kind` is how faithful the result is:
+    which choose every such node. A name's domain may be `ANY` too. `kind` is how faithful the result is:
 
     - exact: the same values.
     - rounding: equal up to floating-point rounding.

@@ -9,6 +9,7 @@ from trtready.graph.dims import Dim
 from trtready.graph.load import claim_of, container_of
 from trtready.graph.save import write_node
 from trtready.graph.tensor import LARGE
+from trtready.shapes.nms_plugins import plugin_outputs
 from trtready.shapes.registry import Out, Unknown
 from trtready.shapes.solver import ShapeError
 
@@ -17,7 +18,7 @@ def infer(node: Node, model: Model) -> list[Out]:
     domain, _ = schemas.split(node.op)
     found = schemas.signature(node.op, model.opsets.get(domain, 1) if domain else schemas.LATEST)
     if found is None or node.subgraphs or not found.schema.has_type_and_shape_inference_function:
-        return [_as_stated(value, model) for value in node.outputs]
+        return plugin_outputs(node) or [_as_stated(value, model) for value in node.outputs]
     if not all(value.dtype for value in node) or any(value.container for value in node):
         raise UnknownRank
     proto = onnx.NodeProto()

@@ -1,8 +1,9 @@
 """Valid graphs that TensorRT's parser takes, and on which its builder then crashes or goes wrong."""
 
 from trtready.graph import Node, Value
-from trtready.graph.walk import reads
-from trtready.target.limit import limit
+from trtready.graph.control import branches, scan_outputs
+from trtready.graph.walk import reads, with_inner
+from trtready.target.limit import Limit, limit
 
 _VIEWS = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 """Operators that the builder may find to do nothing, alone or together, and remove."""
@@ -43,3 +44,24 @@ def input_as_condition(node: Node) -> bool:
     """TensorRT's parser renames an input that is a Loop's condition, so the engine has no input of that name."""
     condition = node.optional(1)
     return condition is not None and condition.node is None and condition.tensor is None and not condition.depth
+
+
+@limit("If", only="rtx", hint="Move the Loop out of the branch in the export.")
+def loop_in_branch(node: Node) -> bool:
+    """TensorRT for RTX has failed on this If, in which a Loop reads values from outside its body."""
+    loops = (inner for graph in branches(node) for inner in graph.nodes if inner.op == "Loop" and not inner.fault)
+    return any(loop.attrs["body"].captured() and not scan_outputs(loop) for loop in loops)
+
+
+ERRATIC = {loop_in_branch: "mScopedOp2Scopes"}
+"""Limits that many a node breaks and still builds, each with a word from the builder's usual message.
+
+One applies only after a build has failed on such a node.
+"""
+
+
+def erratic_limits(node: Node) -> list[Limit]:
+    """Return the erratic limits that the node, or one in its subgraphs, breaks."""
+    return [
+        entry for entry in ERRATIC if any(inner.op in entry.ops and entry.test(inner) for inner in with_inner(node))
+    ]

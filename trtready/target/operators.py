@@ -104,6 +104,8 @@ def unusable_rank(node: Node) -> bool:
     """TensorRT needs each tensor's rank when it builds, and allows 8 axes at most."""
     if node.op == "Squeeze" and changing_rank.test(node):  # That limit names the cause.
         return False
+    if any(len(value.shape or ()) > MOST_RANK for value in node):
+        return True
     for value in node.outputs:
         if value.shape is not None:
             if len(value.shape) > MOST_RANK:

@@ -39,6 +39,14 @@ def misplaced_window(node: Node) -> bool:
     return False
 
 
+@limit("MaxPool AveragePool LpPool", hint="Pad with a Pad node first.", onnxruntime=True)
+def padding_over_window(node: Node) -> bool:
+    """ONNX Runtime refuses a pooling that is padded by as much as its window."""
+    return any(
+        pad >= size for pad, size in zip(node.attrs.get("pads", ()), node.attrs["kernel_shape"] * 2, strict=False)
+    )
+
+
 @limit("GlobalLpPool", hint="Take the absolute value first.", silent=True)
 def odd_norm(node: Node) -> bool:
     """TensorRT leaves out the absolute value of an odd norm."""

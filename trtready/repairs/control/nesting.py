@@ -15,7 +15,7 @@ from trtready.repairs.shared.safety import cannot_fail
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Decline, Phase, rule
 from trtready.shapes.operators.control import surely_positive
-from trtready.target import control
+from trtready.target import builder_faults, control
 
 _COSTLY = names("Conv ConvTranspose Gemm MatMul")
 
@@ -30,11 +30,12 @@ def loop_reads_loop(node: Node, op: Ops) -> list[Value]:
     return op.redo(node, **{name: copy_graph(g, known) for name, g in node.attrs.items() if isinstance(g, Graph)})
 
 
-@rule(control.nested_control, kind="exact", phase=Phase.TYPES)
+@rule(control.nested_control, builder_faults.loop_in_branch, kind="exact", phase=Phase.TYPES)
 def nested_control(node: Node, op: Ops) -> list[Value]:
     """An If holds another with dynamic results, or Loops that feed each other, which TensorRT for RTX fails on.
 
     The nest becomes a row of Ifs. Each does one stretch of the work if its conditions hold, and else gives zeros.
+    The same is tried after a failed build for a branch whose Loop reads values from outside its body.
     """
     if control.branch_ranks.test(node) or any(value.container for value in node.outputs):
         raise Decline("its branches differ in rank or kind")

@@ -9,9 +9,9 @@ from trtready.graph import Node, Value, dims, dtypes
 from trtready.graph.data_sizes import from_contents, size_operands
 from trtready.graph.dims import Dim
 from trtready.graph.operators import names
-from trtready.repairs.shared import clamped, highest, known, lowest, single, size, trailing
+from trtready.repairs.shared import clamped, fixed, highest, known, lowest, part, single, size, trailing
 from trtready.repairs.shared.safety import ELEMENTWISE, divides_by_data
-from trtready.repairs.shared.selecting import coordinates
+from trtready.repairs.shared.selecting import as_mask, coordinates, flat, running_total, steps
 from trtready.rewrite.rule import Decline
 
 if TYPE_CHECKING:
@@ -35,6 +35,12 @@ def compute(pad: "Padding", node: Node) -> list[Value]:
         return op.redo(node, [pad.take(x), index])
     if node.op == "GatherND" and x not in pad.views:
         return op.redo(node, [pad.take(x), _masked(pad, node[1], range(node[1].rank), 0)])
+    if node.op == "GatherElements" and pad.loose_axes(node[1]) == [axis := node.attrs.get("axis", 0) % x.rank]:
+        return op.redo(node, [pad.take(x), front_indices(pad, node[1], x.dims[axis])])
+    if node.op in ("ScatterElements", "ScatterND"):
+        return [_scattered(pad, node)]
+    if node.op == "NonZero":
+        return [_hits(pad, node)]
     if node.op == "MatMul":
         return [_product(pad, node)]
     if node.op == "TopK" and node.attrs.get("sorted", 1):
@@ -92,6 +98,46 @@ def _product(pad: "Padding", node: Node) -> Value:
     if a.dims[-1] != b.dims[inner] or any(own not in (1, dim) and pad.varies(own + dim) for own, dim in batches):
         refuse(node)
     return pad.op.MatMul(_masked(pad, a, [a.rank - 1], 0), _masked(pad, b, [inner], 0))
+
+
+def _scattered(pad: "Padding", node: Node) -> Value:
+    """Updates that lie in the padding go to a spare row, which is then dropped."""
+    op, (x, indices, updates) = pad.op, node
+    is_by_axis = node.op == "ScatterElements"
+    axis, loose = node.attrs.get("axis", 0) % x.rank, pad.loose_axes(indices)
+    shared = indices.rank - (not is_by_axis)
+    if set(pad.loose_axes(x)) - {axis} or pad.loose_axes(updates) != loose or (is_by_axis and set(loose) - {axis}):
+        refuse(node)
+    if any(pad.capacity(indices.dims[a]) != pad.capacity(updates.dims[a]) or a >= shared for a in loose):
+        refuse(node)
+    data, given = pad.take(x), op.cast(pad.take(indices), dtypes.INT64)
+    spare = size(op, data, axis)
+    if is_by_axis:
+        lengths, elsewhere = pad.length(x.dims[axis]), spare
+    else:
+        depth = fixed(indices, -1, "number of indexed axes")
+        lengths, elsewhere = op.pack(*map(pad.length, x.dims[:depth])), op.pack(spare, *[0] * (depth - 1))
+    given = op.Where(op.Less(given, 0), op.Add(given, lengths), given)
+    for a in loose:
+        is_real = op.Less(pad.every(indices.dims[a]), pad.length(indices.dims[a]))
+        given = op.Where(trailing(op, is_real, indices.rank - a - 1), given, elsewhere)
+    row = op.full(op.pack(*(1 if a == axis else size(op, data, a) for a in range(x.rank))), 0, x.dtype)
+    (result,) = op.redo(node, [op.Concat(data, row, axis=axis), given, pad.take(updates)])
+    return part(op, result, axis, 0, -1)
+
+
+def _hits(pad: "Padding", node: Node) -> Value:
+    """Return a NonZero's coordinates, with room for every element, and record how many are hits."""
+    op, x = pad.op, node[0]
+    mask = as_mask(op, _masked(pad, x, range(x.rank), 0))
+    ones = op.cast(flat(op, mask), dtypes.INT32)
+    totals, length = running_total(op, ones), size(op, ones, 0)
+    pad.inside.learn(node.output.dims[1], op.cast(op.Gather(totals, length), dtypes.INT64))
+    slots = op.Mul(part(op, totals, 0, 1), ones)
+    positions = op.ScatterElements(op.full([op.Add(length, 1)], 0, dtypes.INT32), slots, steps(op, length))
+    sizes = [size(op, mask, axis) for axis in range(x.rank)]
+    rows = coordinates(op, op.cast(part(op, positions, 0, 1), dtypes.INT64), sizes)
+    return op.Concat(*(op.Unsqueeze(row, [0]) for row in rows), axis=0)
 
 
 def _broadcast(pad: "Padding", value: Value, shape: Sequence[Dim]) -> Value:

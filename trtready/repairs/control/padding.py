@@ -97,7 +97,7 @@ class Padding:
                 items and not any(map(self.varies, items)) and any(map(self._holds_loose, node))
             ):
                 self._count(node.output, items)
-            elif ragged or sized or (node.op == "If" and any(map(self.loose_axes, node.outputs))):
+            elif ragged or sized or (node.op in ("If", "NonZero") and any(map(self.loose_axes, node.outputs))):
                 self._pad(node)
             else:
                 for old, new in zip(node.outputs, self.op.emit(copy_node(node, self.twins)), strict=True):

@@ -5,17 +5,20 @@ not called invalid, since it may be a plugin that happens to have the same name.
 """
 
 from trtready.graph import Node, schemas
+from trtready.graph.nms_plugins import ROW_COUNTS
 from trtready.graph.operators import names
 from trtready.shapes.form import check_positive, check_ranks
 from trtready.shapes.solver import ShapeError
 
 _FORMS_BY_GROUP = {
     "Attention": "3 2 1? 1+? 5?; num_heads",
+    "BatchedNMS_TRT BatchedNMSDynamic_TRT": "4 3-4; backgroundLabelId topK keepTopK scoreThreshold iouThreshold",
     "BiasAdd BiasDropout BiasSoftmax ExpandDims GatherND GemmFastGelu Pad Range SimplifiedLayerNormalization": "* *",
     "CDist": "2 2",
     "Crop": "4; border",
     "DynamicQuantizeLSTM": "3 3 3 *? *? *? *? *? * * * *",
     "DynamicQuantizeMatMul SkipLayerNormalization SkipSimplifiedLayerNormalization": "1+ 1+ *",
+    "EfficientNMS_TRT": "3-4 3-4 3?; score_threshold iou_threshold max_output_boxes",
     "EmbedLayerNormalization": "2 2? 2 2 2? 1 1",
     "FusedConv NhwcConv": "3+ 3+",
     "FusedGemm FusedMatMul GatherTopk TransposeMatMul": "1+ 1+",
@@ -44,6 +47,7 @@ _FORMS_BY_GROUP = {
     "QLinearSoftmax": "* *; opset",
     "QMoE": "2-3 2 3 2-3? 2? 3 2-3? 2? 3? 2-3? 2? 2-3? 2-3? 2-3? 2?",
     "RotaryEmbedding": "3-4 * 2 2",
+    "TRTBatchedNMS": "4 3; background_label_id topk keep_topk score_threshold iou_threshold",
     "TRTBicubicInterpolate": "4; scale_factor",
 }
 """The ranks of the first operands as in `shapes.form`, with `?` for an optional one; then the required attributes.
@@ -58,12 +62,13 @@ _KINDS_BY_GROUP = {
     "align_corners alpha beta epsilon iou_threshold mask_filter_value scale softcap spatial_scale": "number",
     "activation_params axes border qkv_hidden_sizes scale_factor Crop.scale ImageScaler.bias": "list",
     "k expert_weight_bits fc1_expert_weight_bits fc2_expert_weight_bits fc3_expert_weight_bits": "integer",
-    "activation_alpha activation_beta swiglu_limit": "number",
+    "activation_alpha activation_beta swiglu_limit iouThreshold scoreThreshold score_threshold": "number",
+    "background_class background_label_id backgroundLabelId keep_topk keepTopK max_output_boxes topk topK": "integer",
     "metric operator GridSample.mode GridSample.padding_mode": "text",
 }
 """The kind of value in each attribute. Where operators differ in it, the name is given as `Operator.attribute`."""
 _KINDS = {name: kind for group, kind in _KINDS_BY_GROUP.items() for name in group.split()}
-_POSITIVE = names("K N bits block_size groups kv_num_heads output_height output_width")
+_POSITIVE = names("K N bits block_size groups kv_num_heads output_height output_width") | set(ROW_COUNTS.values())
 
 
 def check_foreign(node: Node) -> None:
