@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests.repairs.forms import check, integers
-from tests.support import assert_left_alone, model, normal, prepared
+from tests.support import assert_left_alone, assert_same, built, model, normal, prepared, run
 
 PAIR = "(float[n,4] x) => (float y) { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }"
 STEP = np.float32(0.01)
@@ -31,6 +31,16 @@ def test_other_zero_points_round_and_saturate(scale, zero):
 def test_symmetric_int8_is_left_alone():
     for rule in ("centred_unsigned_quantisation", "asymmetric_quantisation"):
         assert_left_alone(rule, model(PAIR, s=STEP, z=np.int8(0)))
+
+
+def test_int4_scales_of_both_signs_stay_as_they_are_only_for_rtx():
+    text = "(float[n,64] x) => (float y) { w = DequantizeLinear<axis=0, block_size=32>(q, s) y = MatMul(x, w) }"
+    proto, feed = model(text, q=integers(-8, 8, 64, 16).astype(ml_dtypes.int4), s=normal(2, 16)), {"x": normal(3, 64)}
+    result = assert_left_alone("asymmetric_quantisation", proto)
+    assert built(result.path, result.profiles).products == {"int4_weights": 1}
+    classic = prepared(proto, target="tensorrt")
+    assert classic.rules == ["asymmetric_quantisation"]
+    assert_same(classic.run(feed), run(proto, feed))
 
 
 def test_an_int32_bias_is_stored_as_floats():

@@ -75,7 +75,7 @@ def _before_shift(x: Value, middle: int) -> Value | None:
     return inner[0] if inner and inner[0].dtype == dtypes.INT8 else None
 
 
-@rule(quantisation.asymmetric_quantisation, kind="rounding")
+@rule(quantisation.asymmetric_quantisation, quantisation.signed_int4_scales, kind="rounding")
 def asymmetric_quantisation(node: Node, op: Ops) -> Value:
     """QuantizeLinear or DequantizeLinear has a zero point or a type that TensorRT refuses, as for an int32 bias.
 

@@ -127,19 +127,20 @@ def packed_weights(node: Node, op: Ops) -> Value:
     if scales.size != width * blocks or weights.tensor.size * 8 != width * blocks * block * bits:
         raise ShapeError(f"has weights or scales that do not fit K={depth}, N={width} and its blocks")
     scales = scales.reshape(width, blocks)
+    flipped = (scales < 0) & (dtype != dtypes.INT4 or op.settings.target.name != "rtx")
 
     def turned(packed: Array) -> Array:
-        """TensorRT takes only positive scales, and q times a negative one is (1 + ~q) times its size."""
+        """Where TensorRT takes only positive scales, q times a negative one is (1 + ~q) times its size."""
         numbers = _unpacked(packed.reshape(width, blocks, -1), bits)
-        numbers = np.where(scales[..., None] < 0, ~numbers, numbers) * (scales[..., None] != 0)
+        numbers = np.where(flipped[..., None], ~numbers, numbers) * (scales[..., None] != 0)
         return np.transpose(numbers.reshape(width, -1))
 
-    steps = op.constant(np.where(scales == 0, 1, np.abs(scales)).T, node[2].dtype)
+    steps = op.constant(np.where(scales == 0, 1, np.where(flipped, -scales, scales)).T, node[2].dtype)
     x = op.Pad(x, [0, blocks * block - depth], None, [-1])
     result = op.MatMul(
         x, op.DequantizeLinear(derived(op, weights, dtype, shape, turned), steps, axis=0, block_size=block)
     )
-    offsets = np.minimum(scales, 0) + (0 if zeros is None else _offsets(op, zeros, scales, bits))
+    offsets = np.where(flipped, scales, 0) + (0 if zeros is None else _offsets(op, zeros, scales, bits))
     if offsets.any():  # An offset moves the result by the sum of its block of the input.
         sums = op.ReduceSum(reshaped(op, x, op.Shape(x, end=-1), blocks, block), [-1], keepdims=0)
         result = op.Sub(result, op.MatMul(sums, op.constant(offsets.T, x.dtype)))
