@@ -26,6 +26,8 @@ from trtready.pipeline.graph_stage import make_target, prepare_graph
 from trtready.repairs.catalogue import all_rules
 from trtready.rewrite.opsets import opset_to_save
 from trtready.rewrite.settings import Settings
+from trtready.speed.catalogue import chosen, sped_up
+from trtready.speed.findings import explained
 from trtready.target import Target
 
 _FOLDER = tempfile.TemporaryDirectory()
@@ -183,6 +185,7 @@ def assert_repairs(rule, proto, feeds, expected=None, *, rtol=1e-4, atol=1e-5, *
 
     TensorRT or ONNX Runtime refuses or misreads the original. The rule fires and nothing blocks. The result builds,
     has true shapes, and gives the right values both on ONNX Runtime and as TensorRT's parser reads it.
+    Its engine is no worse than the original's.
     `expected` is a function of the feed; by default the original on ONNX Runtime, or else on onnx.reference.
     """
     feeds = [feeds] if isinstance(feeds, dict) else feeds
@@ -190,13 +193,27 @@ def assert_repairs(rule, proto, feeds, expected=None, *, rtol=1e-4, atol=1e-5, *
     result = prepared(proto, feeds, **options)
     assert rule in result.rules, (result.rules, result.work.blockers)
     assert not result.work.blockers
-    assert not build_faults(result.path, result.profiles)
+    engine = built(result.path, result.profiles)
+    assert engine, build_faults(result.path, result.profiles)
     for feed, want in zip(feeds, wanted, strict=True):
         assert_same(result.run(feed), want, rtol, atol)
         assert_same(run_parsed(result.path, feed), want, rtol, atol)
         assert_shapes_true(result.path, feed)
     assert not _works_as_it_is(write(proto), result.profiles, feeds, wanted, rtol, atol), "the original needs no repair"
+    assert_no_worse(engine, proto, result)
     return result
+
+
+def assert_no_worse(engine, proto, result):
+    """Where the original builds, the engine is at least as lean as its, or the report says why not."""
+    raw = built(write(proto), result.profiles)
+    if raw and engine.worse_than(raw):
+        faster = sped_up(result.work, chosen(Options(), trades=False))
+        engine = explained(built(saved(faster.model), result.profiles), faster, None)
+        excused = any(miss.kind in ("repair", "cache") for miss in engine.misses)
+        assert excused or not engine.worse_than(raw), (
+            f"worse in {engine.worse_than(raw)}: {engine.kernels} kernels for {raw.kernels}"
+        )
 
 
 def assert_left_alone(rule, proto, feeds=(), **options):

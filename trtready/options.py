@@ -216,6 +216,10 @@ class Options:
         default=False,
         metadata=_spec("Build with and without each rewrite that trades costs, and keep the best.", "graph", switch),
     )
+    in_place_cache: bool = field(
+        default=False,
+        metadata=_spec("Update caches in place. Each input must then share its output's buffer.", "graph", switch),
+    )
     build: bool = field(default=True, metadata=_spec("Do not build an engine.", "engine", switch))
     verify: bool = field(default=True, metadata=_spec("Do not compare outputs.", "checks", switch))
     parse_check: bool = field(

@@ -39,7 +39,7 @@ def test_int4_scales_of_both_signs_stay_as_they_are_only_for_rtx():
     result = assert_left_alone("asymmetric_quantisation", proto)
     assert built(result.path, result.profiles).products == {"int4_weights": 1}
     classic = prepared(proto, target="tensorrt")
-    assert classic.rules == ["asymmetric_quantisation"]
+    assert "asymmetric_quantisation" in classic.rules
     assert_same(classic.run(feed), run(proto, feed))
 
 

@@ -45,7 +45,8 @@ def test_a_circular_cache_is_updated():
     text = (
         '(float[2,2,5,3] x, float[2,2,n,3] u, int64[2] k) => (float y) { y = TensorScatter<mode="circular">(x, u, k) }'
     )
-    check("cache_update", model(text, 24), k=[4, 1])
+    check("circular_cache_update", model(text, 24), k=[4, 1])
+    check("cache_update", model(text.replace("circular", "linear").replace("5,3", "m,3"), 24), k=[4, 1])
 
 
 def test_a_sort_that_is_sliced_keeps_only_the_slice():

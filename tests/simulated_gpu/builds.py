@@ -26,6 +26,8 @@ class Port:
     is_input: bool
     is_shape_input: bool = False
     sized_by_data: bool = False
+    alias: str | None = None
+    """The input whose buffer an output must share."""
 
 
 @dataclass
@@ -99,6 +101,9 @@ def _record(trt, plan, builder, network, config, layer_list, source, profiles):
     for tensor in map(network.get_output, range(network.num_outputs)):
         late = tensor.name in sized_by_data and -1 in tensor.shape
         ports[tensor.name] = _port(tensor, list(tensor.shape), False, sized_by_data=late)
+    for layer in map(network.get_layer, range(network.num_layers)):
+        if trt.ILayer.type.fget(layer).name == "KV_CACHE_UPDATE":
+            ports[layer.get_output(0).name].alias = layer.get_input(0).name
     tf32 = config.get_flag(trt.BuilderFlag.TF32)
     delivered = isinstance(source, Path) and source.name == "model.onnx"
     record = Record(

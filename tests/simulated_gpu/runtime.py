@@ -144,7 +144,7 @@ class Engine:
         return self._ports[name].is_shape_input
 
     def get_aliased_input_tensor(self, name):
-        return None
+        return self._ports[name].alias
 
     def get_tensor_profile_shape(self, name, profile_index):
         port = self._ports[name]
@@ -290,7 +290,9 @@ class Context:
         return inputs
 
     def _write_output(self, name, value):
-        address = self._addresses.get(name, 0)
+        address, alias = self._addresses.get(name, 0), self._ports[name].alias
+        if alias and address != self._addresses[alias]:
+            raise misuse(f"the output {name} must share the buffer of {alias}")
         if allocator := self._allocators.get(name):
             try:
                 address = allocator.reallocate_output_async(name, address, value.nbytes or 1, ALIGNMENT, self._stream)

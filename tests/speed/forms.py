@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.support import assert_same, assert_shapes_true, built, model, normal, prepared, run, run_parsed, saved
+from trtready.options import Options
 from trtready.speed.catalogue import SPEEDUPS, chosen, sped_up
 from trtready.speed.findings import explained
 
@@ -55,7 +56,7 @@ def faster(form, dtype=np.float16, trades=False):
     """The repaired model, and that with its rewrites for speed."""
     before = prepared(form.typed(dtype), form.feeds()).work
     assert not before.blockers
-    return before, sped_up(before, SPEEDUPS if trades else chosen((), trades=False))
+    return before, sped_up(before, SPEEDUPS if trades else chosen(Options(), trades=False))
 
 
 def assert_keeps_the_values(work, form):

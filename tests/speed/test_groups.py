@@ -6,6 +6,7 @@ import pytest
 from tests.speed.forms import assert_speeds_up, faster, with_an_empty_row
 from tests.speed.test_fusion import MIX, form
 from tests.support import prepared
+from trtready.options import Options
 from trtready.speed.catalogue import chosen, sped_up
 
 INPUTS = "T[2,8,1,32] q, T[2,2,m,32] k0, T[2,2,m,32] v0"
@@ -62,4 +63,4 @@ def test_other_forms_are_left_alone(spelling):
 def test_classic_tensorrt_is_not_given_the_operator():
     spelling = GROUPED["scaled"]
     before = prepared(spelling.typed(np.float16), spelling.feeds(), target="tensorrt").work
-    assert sped_up(before, chosen((), trades=False)) is before
+    assert sped_up(before, chosen(Options(), trades=False)) is before

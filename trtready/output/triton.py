@@ -45,6 +45,8 @@ def check_triton(target: str, options: Options) -> None:
         )
     if not options.build:
         raise InputError("--triton needs an engine: leave out --no-build")
+    if options.in_place_cache:
+        raise InputError("--triton gives each input and output a buffer of its own: leave out --in-place-cache")
     if Path(options.triton).exists() and not Path(options.triton).is_dir():
         raise InputError(f"--triton {options.triton} is a file: give the folder of a model repository")
 

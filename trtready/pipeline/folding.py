@@ -64,6 +64,7 @@ def fold_graph(
         settings,
         ranges=ranges,
         size_limit=options.size_limit,
+        in_place_cache=options.in_place_cache,
         batch=declared.batch,
         shape_inputs=declared.values,
     )

@@ -51,7 +51,7 @@ def _engine_for(context: Context, cache: Cache, stored: Report) -> Outcome[Engin
         if not builder.parse(context.staging / MODEL).faults:
             engine = builder.build(stored.profiles, context.staging / ENGINE).engine
         seconds = time.perf_counter() - started
-        if engine and stored.engine and _coverage(engine) == _coverage(stored.engine):
+        if engine and stored.engine:
             engine = _explained_as(engine, stored.engine)
     return Outcome("passed", f"for {engine.runs_on}", engine, seconds=seconds) if engine else None
 
@@ -61,7 +61,10 @@ def _coverage(engine: Engine) -> list[tuple[str | None, list[str]]]:
 
 
 def _explained_as(engine: Engine, twin: Engine) -> Engine:
-    """Return the engine with what the graph showed of an earlier one, whose kernels cover the same nodes."""
+    """Return the engine with what the graph showed of an earlier one. Most of that holds only for the same kernels."""
+    engine = replace(engine, shared_buffers=twin.shared_buffers)
+    if _coverage(engine) != _coverage(twin):
+        return engine
     return replace(
         engine, layers=twin.layers, attentions=twin.attentions, largest_tensors=twin.largest_tensors, misses=twin.misses
     )

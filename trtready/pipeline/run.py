@@ -23,7 +23,7 @@ from trtready.pipeline.engines import engines_of, load_engine
 from trtready.pipeline.graph_stage import make_target, originals_of, prepare_graph
 from trtready.pipeline.quantised import beside_float16, came_quantised, with_emulation_figure
 from trtready.pipeline.retry import Avoid, lesson
-from trtready.pipeline.speed import has_work, speed_up
+from trtready.pipeline.speed import cache_notes, has_work, speed_up
 from trtready.pipeline.stages import Stages
 from trtready.precision.convert import convert
 from trtready.profiles.plan import ProfilePlan
@@ -113,6 +113,8 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result,
     timed = stages.run("benchmark", time_result, context, setup, stages.passed("build")).product
     if quantised and timed and timed.on_gpu:
         stages.run("benchmark", beside_float16, context, quantised, build.profiles, timed)
+    if notes := cache_notes(options, setup.prepared):
+        setup = replace(setup, prepared=replace(setup.prepared, notes=[*setup.prepared.notes, *notes]))
     description = describe(
         setup.prepared, setup.precision, setup.coverage, build.profiles, build.versions, setup.stepper.describe()
     )

@@ -8,17 +8,31 @@ from trtready.outcome import Outcome
 from trtready.pipeline.context import Context
 from trtready.pipeline.tune import tune
 from trtready.rewrite.prepared import Prepared
+from trtready.speed.caches import shared_buffers
 from trtready.speed.catalogue import chosen
 from trtready.speed.check import with_speedups
 
 
 def has_work(options: Options, prepared: Prepared) -> bool:
-    return options.tune or any(entry.applies_to(prepared) for entry in chosen(options.skip_rule, trades=False))
+    return options.tune or any(entry.applies_to(prepared) for entry in chosen(options, trades=False))
+
+
+def cache_notes(options: Options, prepared: Prepared) -> list[str]:
+    """Say which buffers the caller must share, since a wrong guess either way gives wrong results."""
+    if not options.in_place_cache:
+        return []
+    if pairs := [f"{name} with {output}" for name, output in shared_buffers(prepared.model).items()]:
+        rest = f", and {len(pairs) - 2} more in report.json's engine" if len(pairs) > 2 else ""
+        return [f"These must share one buffer, and no others may: {', '.join(pairs[:2])}{rest}."]
+    return [
+        "No cache is updated in place, so give each input and output its own buffer. It takes a TensorScatter or a "
+        "GroupQueryAttention whose cache has a fixed length (--dim) and is not cast (--io-precision)."
+    ]
 
 
 def speed_up(context: Context, setup: CheckSetup) -> Outcome[CheckSetup]:
     """The product is the setup with the faster model. A rewrite that fails its check is dropped, and stops nothing."""
-    outcome = with_speedups(setup, chosen(context.options.skip_rule, trades=False))
+    outcome = with_speedups(setup, chosen(context.options, trades=False))
     if outcome.product is None:
         note = f"The rewrites for speed were dropped: {outcome.reason}."
         outcome = Outcome("skipped", outcome.reason, setup, skip="cannot_run", notes=[note])

@@ -25,7 +25,7 @@ _LEAST_GAIN = 0.02
 def tune(context: Context, plain: Outcome[CheckSetup]) -> Outcome[CheckSetup]:
     """Try each trade on top of the best form so far. `plain` holds the model without any."""
     assert plain.product
-    trades = chosen(context.options.skip_rule, trades=True)
+    trades = chosen(context.options, trades=True)
     trades = [trade for trade in trades if trade.applies_to(plain.product.prepared)]
     if not trades:
         return replace(plain, notes=[*plain.notes, "--tune found nothing to try in this model at this precision."])

@@ -135,6 +135,31 @@ def multi_head_attention(node: Node, op: Ops) -> list[Value]:
     return [_attend(node, op, q, k, v, mask, bias, past_key), k, v]
 
 
+@rule(microsoft("GroupQueryAttention"), kind="interpretation", phase=Phase.MEND)
+def shared_cache_buffer(node: Node, op: Ops) -> list[Value] | None:
+    """With `--in-place-cache`, a GroupQueryAttention's cache of fixed length keeps what lies past each row's end.
+
+    That is what ONNX Runtime does when past and present share a buffer. Otherwise it writes zeros there.
+    """
+    if not _shares_its_cache(node, op) or op.is_redoing(node):
+        return None
+    op.overrules_original = True
+    result, *caches = op.redo(node)
+    is_filled = op.LessOrEqual(op.arange(size(op, node[3], 2)), op.Reshape(op.cast(node[5], dtypes.INT64), [-1, 1]))
+
+    def with_the_rest(present: Value, past: Value) -> Value:
+        is_written_out = present.node is not None and present.node.op != node.op
+        return present if is_written_out else op.Where(op.Unsqueeze(is_filled, [1, 3]), present, past)
+
+    return [result, *map(with_the_rest, caches, (node[3], node[4]))]
+
+
+def _shares_its_cache(node: Node, op: Ops) -> bool:
+    pasts = operands(node, 7)[3:5]
+    is_fixed = all(past and past.rank == 4 and isinstance(past.dims[2], int) and past.dims[2] for past in pasts)
+    return op.settings.in_place_cache and is_fixed and len(node.inputs) > 6 and len(node.outputs) <= 3
+
+
 @rule(microsoft("GroupQueryAttention"), kind="rounding", phase=Phase.MEND)
 def group_query_attention(node: Node, op: Ops) -> list[Value]:
     """ONNX Runtime's GroupQueryAttention becomes a cache update, a rotary embedding, two products and a Softmax."""
@@ -157,7 +182,12 @@ def group_query_attention(node: Node, op: Ops) -> list[Value]:
             first = op.Gather(op.Reshape(given, [-1]), 0)
             positions = op.Where(op.Equal(count, total), op.Add(first, places), given)
         q, k = (_rotated(op, x, cosines, sines, positions, attrs.get("rotary_interleaved")) for x in (q, k))
-    if past_key and past_value:
+    if _shares_its_cache(node, op):
+        for length in total.items or ():
+            op.solver.expect_at_least(node[3].dims[2], length)
+            op.solver.expect_at_least(length, q.dims[2])
+        k, v = (op.TensorScatter(past, new, op.Reshape(starts, [-1])) for past, new in ((node[3], k), (node[4], v)))
+    elif past_key and past_value:
         k, v = (_cached(op, *pair, starts, total) for pair in ((past_key, k), (past_value, v)))
     keys, queries = op.arange(size(op, k, 2)), op.Unsqueeze(places, [1, 3])
     allowed = op.Less(keys, trailing(op, ends, 2))

@@ -13,7 +13,7 @@ from trtready.rewrite.rule import Phase, rule
 from trtready.target import blocks
 
 
-@rule("MatMul", kind="rounding", phase=Phase.PATTERN)
+@rule("MatMul", kind="rounding", phase=Phase.PATTERN, misread=True)
 def short_block_in_product(node: Node, op: Ops) -> Value | None:
     """A MatMul's weights end in a short block, which TensorRT refuses or misreads. Zeros fill the block.
 

@@ -91,8 +91,21 @@ def int32_coordinates(node: Node, op: Ops) -> list[Value]:
 
 
 @rule(layers.cache_update, kind="exact")
-def cache_update(node: Node, op: Ops) -> Value:
-    """TensorRT runs TensorScatter only in place, and not in circular mode. It becomes ScatterElements."""
+def circular_cache_update(node: Node, op: Ops) -> Value | None:
+    """TensorRT's TensorScatter has no circular mode. It becomes ScatterElements."""
+    return _scattered_cache(node, op) if node.attrs.get("mode") == "circular" else None
+
+
+@rule(layers.cache_update, kind="exact")
+def cache_update(node: Node, op: Ops) -> Value | None:
+    """TensorRT runs TensorScatter only in place. It becomes ScatterElements, which copies the cache on each step.
+
+    `--in-place-cache` undoes that where TensorRT allows.
+    """
+    return None if node.attrs.get("mode") == "circular" else _scattered_cache(node, op)
+
+
+def _scattered_cache(node: Node, op: Ops) -> Value:
     cache, update, starts = node[0], node[1], node.optional(2)
     axis = node.attrs.get("axis", -2) % cache.rank
     places = trailing(op, op.arange(size(op, update, axis)), cache.rank - axis - 1)

@@ -57,7 +57,7 @@ class LargeTensor:
 class Miss:
     """Something in the engine that costs time or memory, and that a leaner one would not have."""
 
-    kind: Literal["attention", "weights", "loop"]
+    kind: Literal["attention", "weights", "loop", "cache", "repair"]
     count: int
     cause: str
     cure: str = ""
@@ -93,6 +93,8 @@ class Engine:
     """The kernels, in running order."""
     largest_tensors: list[LargeTensor] = field(default_factory=list)
     misses: list[Miss] = field(default_factory=list)
+    shared_buffers: dict[str, str] = field(default_factory=dict)
+    """By input, the output that must be given the same buffer, because a cache is updated in place."""
 
     @property
     def eight_bit_products(self) -> int:

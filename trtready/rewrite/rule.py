@@ -56,6 +56,7 @@ class Rule:
     general: bool = False
     last: bool = False
     waives: bool = False
+    misread: bool = False
     on_node: Callable[[Node, "Ops"], Replacement] | None = None
     on_model: Callable[[Model, "Ops"], None] | None = None
 
@@ -74,6 +75,7 @@ def rule(
     general: bool = False,
     last: bool = False,
     waives: bool = False,
+    misread: bool = False,
 ) -> Callable[[NodeFunction], NodeFunction]:
     """Register a function that returns the values to replace a node's outputs, or None to leave the node.
 
@@ -87,7 +89,8 @@ def rule(
 
     `general` says that the rule is right for any node of its limits' operators, so that it can serve when the
     parse check catches one. `last` puts it after the other rules. `waives` says that the replacement still breaks
-    the rule's limits, and makes up for it. An output that nothing reads may be left None.
+    the rule's limits, and makes up for it. `misread` says, for a rule that answers no silent limit, that
+    TensorRT may build the original and get it wrong. An output that nothing reads may be left None.
     """
 
     def register(function: NodeFunction) -> NodeFunction:
@@ -102,6 +105,7 @@ def rule(
             general=general,
             last=last,
             waives=waives,
+            misread=misread,
             on_node=function,
         )
         return function

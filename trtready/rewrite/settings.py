@@ -31,5 +31,7 @@ class Settings:
     """Take the batch out of Reshape targets with a -1 too, though these run at any batch."""
     symbolic_batch: bool = False
     """Leave a batch that `--dim` fixes to the profile, so that a baked one can still be told apart."""
+    in_place_cache: bool = False
+    """Whether the caller gives a cache's input and output one buffer."""
     narrowing_allowed: bool = False
     """Whether the user gave real inputs to check with, or waived the checks."""

@@ -11,7 +11,7 @@ from trtready.graph.walk import reach
 from trtready.repairs.shared import derived
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import rule
-from trtready.speed.attention import LAYOUTS, PRODUCTS
+from trtready.speed.attention import LAYOUTS, PRODUCTS, is_dequantised
 from trtready.speed.fusion import standing_for
 
 _ALIGNMENT = 8
@@ -20,10 +20,10 @@ _TO_THE_HEADS = LAYOUTS | names("Gather Slice Split")
 
 
 class Projection(NamedTuple):
-    """A product with a matrix of weights, and the bias that is added to it."""
+    """A product with a matrix of weights, and any bias that is added to it."""
 
     product: Node
-    bias: Value
+    bias: Value | None
     is_transposed: bool = False
     """Whether the weights have a row, and not a column, for each element of the bias."""
 
@@ -34,14 +34,17 @@ def biased_projection(node: Node) -> Projection | None:
     if found is None:
         return None
     x, weights, bias = found.product[0], found.product[1], found.bias
-    if weights.tensor is None or weights.rank != 2 or bias.tensor is None or x.shape is None or x.rank < 2:
+    if weights.tensor is None or weights.rank != 2 or x.shape is None or x.rank < 2 or is_dequantised(x):
         return None
     width = weights.dims[0 if found.is_transposed else 1]
-    is_a_row = bias.dims[-1:] == (width,) and bias.tensor.size == width and bias.rank <= x.rank
-    return found if is_a_row and not x.made_by("DequantizeLinear") and _feeds_an_attention(node.output) else None
+    if bias is not None and not (
+        bias.tensor and bias.dims[-1:] == (width,) == (bias.tensor.size,) and bias.rank <= x.rank
+    ):
+        return None
+    return found if _feeds_an_attention(node.output) and (bias is not None or _has_a_biased_twin(x)) else None
 
 
-@rule("Add Gemm", kind="rounding")
+@rule("Add Gemm MatMul", kind="rounding")
 def projection_biases(node: Node, op: Ops) -> Value | None:
     """With `--tune`, the biases of an attention's queries, keys and values may move into their weights.
 
@@ -54,7 +57,7 @@ def projection_biases(node: Node, op: Ops) -> Value | None:
     x, weights = found.product[0], found.product[1]
     depth, width = (weights.sizes or ())[:: -1 if found.is_transposed else 1]
     extra = _ALIGNMENT - depth % _ALIGNMENT
-    bias = found.bias.const
+    bias = found.bias.const if found.bias else 0
 
     def with_the_bias(matrix: Array) -> Array:
         rows = np.zeros((extra, width), matrix.dtype)
@@ -67,6 +70,8 @@ def projection_biases(node: Node, op: Ops) -> Value | None:
 
 
 def _projection(node: Node) -> Projection | None:
+    if node.op == "MatMul":
+        return Projection(node, None)
     if node.op == "Gemm":
         attrs, bias = node.attrs, node.optional(2)
         is_plain = not attrs.get("transA") and attrs.get("alpha", 1) == attrs.get("beta", 1) == 1
@@ -75,6 +80,14 @@ def _projection(node: Node) -> Projection | None:
         if (product := result.made_by("MatMul")) and _readers(result) == [node]:
             return Projection(product, bias)
     return None
+
+
+def _has_a_biased_twin(x: Value) -> bool:
+    """Whether another projection of `x` has or had a bias. One without must follow it, to stay in the same kernel."""
+    if any(reader.op == "Pad" and projection_biases.__name__ in reader.rules for reader in _readers(x)):
+        return True
+    sums = (node for product in _readers(x) if product.op == "MatMul" for node in _readers(product.output))
+    return any(node.op == "Add" and biased_projection(node) for node in sums)
 
 
 def _readers(value: Value) -> list[Node]:

@@ -1,12 +1,13 @@
 """Every rewrite for speed, and how they are applied."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from trtready.graph import Node
 from trtready.graph.clone import clone
 from trtready.graph.collector import collector_paused
 from trtready.graph.naming import assign_names
+from trtready.options import Options
 from trtready.profiles.plan import ProfilePlan
 from trtready.rewrite.driver import Driver, Use
 from trtready.rewrite.findings import repairs_of
@@ -14,7 +15,7 @@ from trtready.rewrite.opsets import opset_to_save
 from trtready.rewrite.prepared import Prepared
 from trtready.rewrite.rule import Rule, rules_in
 from trtready.shapes.solver import Solver
-from trtready.speed import biases, fusion, groups, softmax
+from trtready.speed import biases, caches, fusion, groups, softmax
 
 FAMILY = "speed"
 
@@ -30,25 +31,29 @@ class Speedup:
     """Whether it trades one cost for another, so that only `--tune` may choose it."""
     pays: Callable[[Node, ProfilePlan], bool] = lambda node, plan: True
     """Says whether that work gains anything over these profiles."""
+    option: str = ""
+    """The switch that asks for it, if it changes how the engine is called."""
 
     def applies_to(self, prepared: Prepared) -> bool:
         nodes = (node for node in prepared.model.graph.walk() if node.op in self.rule.ops)
         return any(self.finds(node) and self.pays(node, prepared.plan) for node in nodes)
 
 
-RULES = {rule.name: rule for module in (softmax, fusion, groups, biases) for rule in rules_in(module, FAMILY)}
+RULES = {rule.name: rule for module in (softmax, fusion, groups, caches, biases) for rule in rules_in(module, FAMILY)}
 SPEEDUPS = (
     Speedup(RULES["written_out_softmax"], softmax.softmax_ending_in),
     Speedup(RULES["misspelt_attention"], fusion.misspelling),
     Speedup(RULES["repeated_heads"], groups.grouped_attention, pays=groups.decodes),
+    Speedup(RULES["copied_cache"], caches.writes_a_cache, option="in_place_cache"),
     Speedup(RULES["projection_biases"], biases.biased_projection, is_a_trade=True),
 )
 """In running order. Each has a sweep of its own, since it counts the readers of tensors that the last one dropped."""
 
 
-def chosen(skipped: Collection[str], trades: bool) -> list[Speedup]:
-    """Return the rewrites that are trades, or those that are not, without the skipped ones."""
-    return [entry for entry in SPEEDUPS if entry.is_a_trade == trades and entry.rule.name not in skipped]
+def chosen(options: Options, trades: bool) -> list[Speedup]:
+    """Return the rewrites that the options allow: those that are trades, or those that are not."""
+    allowed = (entry for entry in SPEEDUPS if not entry.option or getattr(options, entry.option))
+    return [entry for entry in allowed if entry.is_a_trade == trades and entry.rule.name not in options.skip_rule]
 
 
 def sped_up(prepared: Prepared, speedups: Sequence[Speedup]) -> Prepared:

@@ -9,17 +9,22 @@ from trtready.profiles.cost import bytes_of
 from trtready.profiles.sizing import Point
 from trtready.report.engine import Engine, Kernel, LargeTensor, Miss
 from trtready.report.precision import Precision
+from trtready.rewrite.driver import Use
+from trtready.rewrite.findings import MOST_NAMED
 from trtready.rewrite.prepared import Prepared
 from trtready.speed.attention import Attention, attentions_in
+from trtready.speed.caches import shared_buffers, writes_a_cache
 from trtready.speed.fusibility import Limit, limit_on
 from trtready.speed.fusion import misspelling
+from trtready.target import limits
 
 _MOST_TENSORS = 8
 _PASSED_OVER = "TensorRT's builder chose not to, as it may for a single head or for small sizes", ""
 
 
 def explained(engine: Engine, prepared: Prepared, precision: Precision | None) -> Engine:
-    """Return the engine with what only the model can tell. One with no layer list stays as it is."""
+    """Return the engine with what only the model can tell."""
+    engine = replace(engine, shared_buffers=shared_buffers(prepared.model))
     if engine.layers is None:
         return engine
     nodes = {node.name: node for node in prepared.model.graph.walk()}
@@ -32,7 +37,11 @@ def explained(engine: Engine, prepared: Prepared, precision: Precision | None) -
         layers=layers,
         attentions=(engine.fused_attentions or 0) + len(unfused),
         largest_tensors=_largest(layers, nodes, prepared.plan.points[engine.profile][2]),
-        misses=[*_unfused(unfused, precision), *_other_misses(engine, layers)],
+        misses=[
+            *_unfused(unfused, precision),
+            *_other_misses(engine, layers),
+            *_costs_of_repairs(layers, nodes, prepared),
+        ],
     )
 
 
@@ -75,6 +84,31 @@ def _other_misses(engine: Engine, layers: list[Kernel]) -> Iterator[Miss]:
     if count := engine.round_trips_in_loops:
         what = "1 value is" if count == 1 else f"{count} values are"
         yield Miss("loop", count, f"{what} copied to the host on every pass of a loop, and the GPU waits for that.")
+
+
+def _costs_of_repairs(layers: list[Kernel], nodes: dict[str, Node], prepared: Prepared) -> Iterator[Miss]:
+    """Yield what an engine of the raw export would not have, since TensorRT builds it, rightly or not."""
+    if copied := [node.origin[0] for node in nodes.values() if node.op == "ScatterElements" and writes_a_cache(node)]:
+        what = "1 cache is" if len(copied) == 1 else f"{len(copied)} caches are"
+        cure = "Try --in-place-cache, if you can give input and output one buffer."
+        yield Miss("cache", len(copied), f"{what} copied whole on every step.", cure, copied)
+    marked = {rule.name for rule in prepared.settings.rules if rule.misread}
+    rules = dict.fromkeys(use.rule for use in prepared.uses if use.rule in marked or _answers_a_silent_limit(use))
+    held = [
+        kernel for kernel in layers if any(rules.keys() & nodes[name].rules for name in kernel.nodes if name in nodes)
+    ]
+    if held:
+        used = ", ".join(rule for rule in rules if any(rule in node.rules for node in nodes.values()))
+        what = "1 kernel holds" if len(held) == 1 else f"{len(held)} kernels hold"
+        cause = f"{what} repairs ({used}). An engine without them may be leaner, but wrong."
+        places = (use.place for use in prepared.uses if use.rule in rules)
+        yield Miss("repair", len(held), cause, nodes=list(dict.fromkeys(places))[:MOST_NAMED])
+
+
+def _answers_a_silent_limit(use: Use) -> bool:
+    """Whether the repair is of something that TensorRT may build without a word, and get wrong."""
+    broken = use.before.refusals if use.before else None
+    return any(limits()[name].silent for name in broken or ())
 
 
 def _largest(layers: list[Kernel], nodes: dict[str, Node], point: Point) -> list[LargeTensor]:

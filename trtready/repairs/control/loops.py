@@ -203,7 +203,7 @@ def unusual_scan(node: Node, op: Ops) -> list[Value]:
     return _scan_as_loop(op, node, list(node), node.attrs.get("scan_input_directions"))
 
 
-@rule("Scan", kind="exact", phase=Phase.MEND)
+@rule("Scan", kind="exact", phase=Phase.MEND, misread=True)
 def batched_scan(node: Node, op: Ops) -> list[Value] | None:
     """Opset 8's Scan works on a batch, which later opsets dropped. It becomes one Loop inside another."""
     if op.model.opsets[""] > 8:
