@@ -178,6 +178,16 @@ def test_biases_move_into_the_weights_only_as_a_trade(spelling):
     assert_speeds_up("projection_biases", spelling, trades=True)
 
 
+def test_a_mask_is_hidden_from_the_builder_only_as_a_trade():
+    spelling = form(
+        f"{SCORES}; b = Where(allowed, zero, low); a = Add(s, b); p = Softmax(a); {MIX}", MASKED, low=-np.inf
+    )
+    spelling.given = {"allowed": lambda shape: np.broadcast_to(np.tri(*shape[2:], dtype=bool), shape)}
+    assert not faster(spelling)[1].speedups
+    old, new = assert_speeds_up("scanned_mask", spelling, trades=True)
+    assert new.fused_attentions == 1 and new.kernels <= old.kernels - 5
+
+
 def quantised(project):
     weights = {f"{name}w": (normal(64, 64, seed=seed) * 30).astype(np.int8) for seed, name in enumerate("qkv")}
     pair = "{0}i = QuantizeLinear(x, step, origin); {0}x = DequantizeLinear({0}i, step, origin)"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import trtready
-from tests.speed.test_fusion import BIASED, MISSPELT, PLAIN, form
+from tests.speed.test_fusion import BIASED, MISSPELT, PLAIN, SCORES, form
 from tests.support import write
 from trtready.backends.tensorrt.builder import Built, EngineBuilder, Fault
 from trtready.render.terminal import summary
@@ -61,6 +61,21 @@ def test_a_wrong_rewrite_is_dropped(prepare, monkeypatch):
     report = prepare(CAPPED.typed(np.float16), **SIZES)
     assert (report.status, report.speedups, report.engine.fused_attentions) == ("ready", [], 0)
     assert any("were dropped" in note for note in report.notes)
+
+
+def test_a_rewrite_that_only_fails_when_rounded_is_dropped(prepare, monkeypatch):
+    plant(monkeypatch, lambda result, op: op.Sub(op.Add(result, 256.0), 256.0))
+    report = prepare(CAPPED.typed(np.float16), **SIZES)
+    assert (report.status, report.speedups) == ("ready", [])
+
+
+def test_an_input_that_overflows_either_way_does_not_cost_the_rewrite(prepare):
+    body = f"{SCORES}; t = Tanh(s); p = Softmax(t); u = MatMul(p, v); g = Mul(u, gain); y = Div(g, gain)"
+    spelling = form(body, gain=20000.0)
+    quiet = {name: array.astype(np.float32) / 50 for name, array in spelling.feeds()[0].items()}
+    loud = quiet | {"v": quiet["v"] * 5000}
+    report = prepare(spelling.typed(np.float16), inputs=[quiet, loud], **SIZES)
+    assert (report.status, len(report.speedups)) == ("ready", 1)
 
 
 def test_a_rewrite_that_tensorrt_fails_on_is_dropped(prepare, monkeypatch):

@@ -1,5 +1,6 @@
 """Find each attention by its structure: a product, a Softmax and a second product, with whatever lies between."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -116,6 +117,11 @@ def without_casts(value: Value) -> Value:
     while (cast := value.made_by("Cast")) and {value.dtype, cast[0].dtype} <= dtypes.FLOATS:
         value = cast[0]
     return value
+
+
+def number_in(value: Value) -> float:
+    """Return the one element of a constant, or NaN for any other value."""
+    return float(value.const.flat[0]) if value.const is not None and value.sizes in ((), (1,)) else math.nan
 
 
 def is_dequantised(value: Value) -> bool:

@@ -15,7 +15,7 @@ from trtready.rewrite.opsets import opset_to_save
 from trtready.rewrite.prepared import Prepared
 from trtready.rewrite.rule import Rule, rules_in
 from trtready.shapes.solver import Solver
-from trtready.speed import biases, caches, fusion, groups, softmax
+from trtready.speed import biases, caches, fusion, groups, masks, softmax
 
 FAMILY = "speed"
 
@@ -39,13 +39,16 @@ class Speedup:
         return any(self.finds(node) and self.pays(node, prepared.plan) for node in nodes)
 
 
-RULES = {rule.name: rule for module in (softmax, fusion, groups, caches, biases) for rule in rules_in(module, FAMILY)}
+RULES = {
+    rule.name: rule for module in (softmax, fusion, groups, caches, biases, masks) for rule in rules_in(module, FAMILY)
+}
 SPEEDUPS = (
     Speedup(RULES["written_out_softmax"], softmax.softmax_ending_in),
     Speedup(RULES["misspelt_attention"], fusion.misspelling),
     Speedup(RULES["repeated_heads"], groups.grouped_attention, pays=groups.decodes),
     Speedup(RULES["copied_cache"], caches.writes_a_cache, option="in_place_cache"),
     Speedup(RULES["projection_biases"], biases.biased_projection, is_a_trade=True),
+    Speedup(RULES["scanned_mask"], masks.is_chosen_mask, is_a_trade=True),
 )
 """In running order. Each has a sweep of its own, since it counts the readers of tensors that the last one dropped."""
 

@@ -34,7 +34,8 @@ def _check(setup: CheckSetup, faster: Prepared) -> Outcome[Any]:
     """Compare twice with the model of `setup`, which is computed in float32.
 
     Without rounding, each rewritten tensor must agree closely, which shows a wrong formula even where it hardly moves
-    an output. With every result really rounded, the outputs must keep to the tolerance of the model's precision.
+    an output. With every result really rounded, the outputs must keep to the tolerance of the model's precision,
+    on the inputs on which they did so before: a made-up one may overflow with or without the rewrites.
     """
     after = replace(setup, prepared=faster)
     trials = [Trial(trial.feed) for trial in setup.trials]
@@ -44,16 +45,21 @@ def _check(setup: CheckSetup, faster: Prepared) -> Outcome[Any]:
     shared = tensors_of(faster.model).keys() & tensors_of(setup.prepared.model).keys()
     tensors = list(dict.fromkeys([*(name for name in rewritten if name in shared), *faster.model.output_names]))
 
-    def compare(subject: Runnable, wanted: Runnable, tolerance: Tolerance) -> Outcome[Any]:
+    def compare(subject: Runnable, wanted: Runnable, tolerance: Tolerance, trials: Sequence[Trial]) -> Outcome[Any]:
         policy = Policy(tolerance, ON_CPU, on_crash="mismatch", probes=0)
         return run_check(after, Check("speed", subject, [wanted], lambda: wanted, policy), lambda _: trials)
 
     # A constant that a rewrite folds is rounded to 11 bits, as an operand of TF32 is.
     close = Tolerance("tf32", meaning=setup.tolerance.meaning)
-    formulas = compare(exact.variant(exact.part(tensors)), reference.variant(reference.part(tensors)), close)
+    formulas = compare(exact.variant(exact.part(tensors)), reference.variant(reference.part(tensors)), close, trials)
     if not formulas.passed:
         return formulas
-    rounded = compare(_in_float32(setup, exact.what, faster.model, rounds=True), reference, setup.tolerance)
+    subject = _in_float32(setup, exact.what, faster.model, rounds=True)
+    rounded = compare(subject, reference, setup.tolerance, trials)
+    if rounded.stops_the_run:
+        before = _in_float32(setup, reference.what, setup.prepared.model, rounds=True)
+        fair = [trial for trial in trials if not compare(before, reference, setup.tolerance, [trial]).stops_the_run]
+        rounded = compare(subject, reference, setup.tolerance, fair) if 0 < len(fair) < len(trials) else rounded
     deciding = rounded if rounded.stops_the_run else formulas
     return replace(deciding, comparisons=rounded.comparisons, gaps=rounded.gaps)
 

@@ -9,7 +9,7 @@ from trtready.profiles.plan import ProfilePlan
 from trtready.repairs.shared import any_in_row
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import rule
-from trtready.speed.attention import Attention, Step, attention_ending_in, nan_test
+from trtready.speed.attention import Attention, Step, attention_ending_in, nan_test, number_in
 from trtready.speed.fusibility import LEAST_HEAD, MOST_HEAD, is_low, limit_on
 from trtready.speed.fusion import misspelling
 from trtready.target import layers
@@ -124,16 +124,12 @@ def _is_mask(node: Node, others: list[Value], scores: Value) -> bool:
 
 
 def _is_low_number(value: Value) -> bool:
-    return value.sizes in ((), (1,)) and is_low(value) and _number(value) > -math.inf
-
-
-def _number(value: Value) -> float:
-    return float(value.const.flat[0]) if value.const is not None and value.sizes in ((), (1,)) else math.nan
+    return value.sizes in ((), (1,)) and is_low(value) and number_in(value) > -math.inf
 
 
 def _factor_of(node: Node | None) -> float | None:
     """Return the positive constant by which the node multiplies its first operand."""
-    if node is None or node.op not in ("Mul", "Div") or not 0 < (number := _number(node[1])) < math.inf:
+    if node is None or node.op not in ("Mul", "Div") or not 0 < (number := number_in(node[1])) < math.inf:
         return None
     return number if node.op == "Mul" else 1 / number
 
