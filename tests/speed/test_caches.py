@@ -70,6 +70,13 @@ def test_group_query_attention_writes_only_its_new_entries(prepare, tmp_path):
     assert_same(run(tmp_path / "out/model.onnx", feed)[:2], [wanted[0], kept])
 
 
+def test_a_padded_prompt_is_written_whole(prepare):
+    past, tokens = normal(2, 2, 16, 32), {"q": normal(2, 4, 128), "k": normal(2, 4, 64)}
+    feed = tokens | {"past_key": past, "past_value": -past, "last": np.int32([3, 1]), "total": np.int32(4)}
+    report = prepare(grouped(), inputs=feed, in_place_cache=True, dim=["b=1:1:2", "n=4"])
+    assert (report.status, len(report.engine.shared_buffers)) == ("ready", 2)
+
+
 def test_the_engine_is_checked_and_timed_with_shared_buffers(simulated_gpu, tmp_path):
     report = trtready.prepare(
         write(scattering()), output=tmp_path / "out", inputs=step(), in_place_cache=True, benchmark=False, **SIZES

@@ -178,6 +178,13 @@ def test_biases_move_into_the_weights_only_as_a_trade(spelling):
     assert_speeds_up("projection_biases", spelling, trades=True)
 
 
+@pytest.mark.parametrize("bare", "qkv")
+def test_a_projection_without_a_bias_stays_in_one_kernel_with_the_others(bare):
+    spelling = projected("{0}0 = MatMul(x, {0}w); {0}1 = Add({0}0, {0}b)")
+    spelling.text = spelling.text.replace(f"Add({bare}0, {bare}b)", f"Identity({bare}0)")
+    assert assert_speeds_up("projection_biases", spelling, trades=True)[1].products == {"float16": 1}
+
+
 def test_a_mask_is_hidden_from_the_builder_only_as_a_trade():
     spelling = form(
         f"{SCORES}; b = Where(allowed, zero, low); a = Add(s, b); p = Softmax(a); {MIX}", MASKED, low=-np.inf

@@ -113,7 +113,7 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result,
     timed = stages.run("benchmark", time_result, context, setup, stages.passed("build")).product
     if quantised and timed and timed.on_gpu:
         stages.run("benchmark", beside_float16, context, quantised, build.profiles, timed)
-    if notes := cache_notes(options, setup.prepared):
+    if not stages.stopped and (notes := cache_notes(options, setup.prepared)):
         setup = replace(setup, prepared=replace(setup.prepared, notes=[*setup.prepared.notes, *notes]))
     description = describe(
         setup.prepared, setup.precision, setup.coverage, build.profiles, build.versions, setup.stepper.describe()

@@ -145,7 +145,7 @@ def shared_cache_buffer(node: Node, op: Ops) -> list[Value] | None:
         return None
     op.overrules_original = True
     result, *caches = op.redo(node)
-    is_filled = op.LessOrEqual(op.arange(size(op, node[3], 2)), op.Reshape(op.cast(node[5], dtypes.INT64), [-1, 1]))
+    is_filled = op.Less(op.arange(size(op, node[3], 2)), op.Max(_ends(node, op), size(op, node[0], 1)))
 
     def with_the_rest(present: Value, past: Value) -> Value:
         is_written_out = present.node is not None and present.node.op != node.op
@@ -173,7 +173,7 @@ def group_query_attention(node: Node, op: Ops) -> list[Value]:
     q, k, v = _heads(op, query, heads), _heads(op, key, shared), _heads(op, value, shared)
     q, k = _normalised(node, op, q, 14, "q_norm_epsilon"), _normalised(node, op, k, 15, "k_norm_epsilon")
     count, total = size(op, q, 2), op.cast(op.scalar(node[6]), dtypes.INT64)
-    ends = op.Add(op.Reshape(op.cast(node[5], dtypes.INT64), [-1, 1]), 1)
+    ends = _ends(node, op)
     starts = op.Max(op.Sub(ends, count), 0)
     places = op.Add(starts, op.arange(count))
     if attrs.get("do_rotary") and cosines and sines:
@@ -207,6 +207,11 @@ def group_query_attention(node: Node, op: Ops) -> list[Value]:
     if empties:
         result = op.Where(trailing(op, op.Less(op.Sub(places, window - 1), ends), 1), result, 0)
     return [result, k, v]
+
+
+def _ends(node: Node, op: Ops) -> Value:
+    """Return the number of tokens in each row after the step, as a column."""
+    return op.Add(op.Reshape(op.cast(node[5], dtypes.INT64), [-1, 1]), 1)
 
 
 def _is_tiled(node: Node) -> bool:
