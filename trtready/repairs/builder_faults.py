@@ -34,7 +34,7 @@ def input_as_condition(node: Node, op: Ops) -> list[Value]:
     return op.redo(node, [node.optional(0), op.And(node[1], node[1]), *node.inputs[2:]])
 
 
-@model_rule(kind="exact", phase=Phase.SIZES)
+@model_rule(kind="exact", phase=Phase.SIZES, misread=True)
 def unread_result_in_branch(model: Model, op: Ops) -> None:
     """In a branch, nothing reads a loop's result or a recurrent layer's steps, which TensorRT for RTX fails on.
 

@@ -90,7 +90,8 @@ def rule(
     `general` says that the rule is right for any node of its limits' operators, so that it can serve when the
     parse check catches one. `last` puts it after the other rules. `waives` says that the replacement still breaks
     the rule's limits, and makes up for it. `misread` says, for a rule that answers no silent limit, that
-    TensorRT may build the original and get it wrong. An output that nothing reads may be left None.
+    TensorRT may get the original wrong, or fail on it in some cases only, so that the report owns up to the cost.
+    An output that nothing reads may be left None.
     """
 
     def register(function: NodeFunction) -> NodeFunction:
@@ -113,7 +114,7 @@ def rule(
     return register
 
 
-def model_rule(*, kind: Fidelity, phase: Phase) -> Callable[[ModelFunction], ModelFunction]:
+def model_rule(*, kind: Fidelity, phase: Phase, misread: bool = False) -> Callable[[ModelFunction], ModelFunction]:
     """Register a function that sees the whole model once, as its phase starts.
 
     It edits in place: it may add nodes through `op.editor()`, and change inputs, attributes and the boundary.
@@ -122,7 +123,7 @@ def model_rule(*, kind: Fidelity, phase: Phase) -> Callable[[ModelFunction], Mod
     """
 
     def register(function: ModelFunction) -> ModelFunction:
-        _add(function, kind, phase=phase, on_model=function)
+        _add(function, kind, phase=phase, misread=misread, on_model=function)
         return function
 
     return register

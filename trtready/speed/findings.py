@@ -100,7 +100,7 @@ def _costs_of_repairs(layers: list[Kernel], nodes: dict[str, Node], prepared: Pr
     if held:
         used = ", ".join(rule for rule in rules if any(rule in node.rules for node in nodes.values()))
         what = "1 kernel holds" if len(held) == 1 else f"{len(held)} kernels hold"
-        cause = f"{what} repairs ({used}). An engine without them may be leaner, but wrong."
+        cause = f"{what} repairs ({used}). A raw engine may be leaner, but TensorRT may get it wrong or fail on it."
         places = (use.place for use in prepared.uses if use.rule in rules)
         yield Miss("repair", len(held), cause, nodes=list(dict.fromkeys(places))[:MOST_NAMED])
 
