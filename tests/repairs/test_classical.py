@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+import trtready
 from tests.repairs.forms import check, integers
-from tests.support import model, prepared, run
+from tests.support import model, prepared, run, write
 
 ML = {"ai.onnx.ml": 3}
 LINEAR = "coefficients=[1.0, -2.0, 0.5, 0.3, 0.1, -1.0], intercepts=[0.1, 0.2]"
@@ -54,6 +55,12 @@ def test_a_map_output_becomes_a_table():
         model(f"(float[m,3] x) => (seq(map(int64, float)) y) {{ {body} }}", 21, ML),
         lambda x: run(plain, {"x": x}),
     )
+
+
+def test_a_map_output_passes_the_repair_check(tmp_path):
+    body = f"label, p = {CLASSIFIER} y = ai.onnx.ml.ZipMap<classlabels_int64s=[4, 9]>(p)"
+    source = write(model(f"(float[m,3] x) => (int64[m] label, seq(map(int64, float)) y) {{ {body} }}", 21, ML))
+    assert trtready.prepare(source, output=tmp_path / "out", target="rtx", build=False).status == "prepared"
 
 
 @pytest.mark.parametrize("kernel", ["LINEAR", "POLY", "RBF", "SIGMOID"])

@@ -3,6 +3,7 @@ import pytest
 
 import trtready
 from tests.repairs.forms import MICROSOFT, check, integers
+from tests.repairs.positions import POSITIONS, check_at
 from tests.support import model, normal, prepared, run, write
 
 EXPERTS, HIDDEN, INNER = 4, 32, 64
@@ -122,3 +123,11 @@ def test_quantised_equal_scores():
 )
 def test_what_is_declined(attributes, reason):
     assert reason in prepared(packed(f"{SWIGLU}, {attributes}")).work.blockers[0].reason
+
+
+@pytest.mark.parametrize("position", POSITIONS[1:])
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_positions(position, is_quantised):
+    routing = f"{SWIGLU}, k=2, normalize_routing_weights=1"
+    proto = packed(routing, 4, 32) if is_quantised else experts("MoE", routing, "w1, b1, w2, b2", **dense(SWIGLU))
+    check_at(position, "mixture_of_experts", proto, atol=1e-4)

@@ -56,3 +56,18 @@ def test_a_batch_equals_its_rows(kind, batch, exported, tmp_path):
 def test_every_sample_against_every_kernel_keeps_its_meaning():
     text = "(float[n,4,5,5] x) => (float y) { w = Tanh(x) \n y = Conv(x, w) }"
     assert_left_alone("baked_batch", model(text))
+
+
+@pytest.mark.parametrize("exported", [1, 2])
+def test_a_generator_that_starts_from_a_repeated_constant_takes_any_batch(exported, tmp_path):
+    text = f"""(float[batch,4] z) => (float[batch,4,7,7] y) {{
+        n = Shape<end=1>(z) \n repeats = Concat<axis=0>(n, ones) \n rank = Shape(repeats)
+        same = ConstantOfShape<value=int64[1] {{1}}>(rank) \n one = Expand(start, same) \n x = Tile(one, repeats)
+        s = Reshape(z, styles) \n m = Mul(kernel, s) \n w = Reshape(m, stacked) \n r = Reshape(x, folded)
+        c = ConvTranspose<group={exported}>(r, w) \n y = Reshape(c, unfolded) }}"""
+    shapes = {"styles": [exported, 4, 1, 1, 1], "folded": [1, 4 * exported, 5, 5], "unfolded": [exported, 4, 7, 7]}
+    weights = {"start": normal(1, 4, 5, 5), "kernel": normal(4, 4, 3, 3), "ones": [1, 1, 1], "stacked": [-1, 4, 3, 3]}
+    report = trtready.prepare(
+        write(model(text, **shapes, **weights)), output=tmp_path / "out", target="rtx", build=False
+    )
+    assert report.status == "prepared" and report.profiles[0]["z"].max[0] > exported

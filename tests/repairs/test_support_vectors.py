@@ -2,8 +2,10 @@ import numpy as np
 import onnx
 import pytest
 
+import trtready
 from tests.repairs.forms import check
-from tests.support import model, normal, prepared
+from tests.repairs.positions import POSITIONS, placed
+from tests.support import model, normal, prepared, write
 
 TRANSFORMS = ["NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"]
 
@@ -85,3 +87,9 @@ def test_a_regressor_ignores_its_transform(transform):
     attributes += ", kernel_params=[0.0, 0.0, 0.0]"
     text = f"(float[m,3] x) => (float y) {{ y = ai.onnx.ml.SVMRegressor<{attributes}>(x) }}"
     check("support_vector_regressor", model(text, 21, {"ai.onnx.ml": 1}))
+
+
+@pytest.mark.parametrize("position", POSITIONS[1:])
+def test_positions(position, tmp_path):
+    source = write(placed(classifier(3, probabilities=True), position))
+    assert trtready.prepare(source, output=tmp_path / "out", target="rtx", benchmark=False).status == "ready"

@@ -82,7 +82,7 @@ def _freed_group(node: Node, op: Ops) -> Value | None:
     if groups < 1 or rows % groups or channels != (rows if is_transposed else groups * depth):
         return None
     runs_at_one_size = is_folded and not is_transposed
-    if not (runs_at_one_size or op.settings.free_every_batch or (weights.node and op.rule in weights.node.rules)):
+    if not (runs_at_one_size or op.settings.free_every_batch or op.has_applied()):
         op.suspect_batch()
         return None
     samples = op.Div(op.dim(weights, 0), rows)

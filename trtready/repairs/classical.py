@@ -27,6 +27,7 @@ def map_output(model: Model, op: Ops) -> None:
     for index, value in enumerate(model.graph.outputs):
         if (node := value.made_by(classical("ZipMap"))) and node.optional(0):
             model.graph.exit.set_input(index, node[0])
+            op.overrules_original = True  # It runs, but gives no tensor to compare.
             op.record(node)
             op.note(f"The output {model.output_names[index]!r} is now a tensor, with one column for each class.")
 

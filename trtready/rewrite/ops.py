@@ -172,6 +172,10 @@ class Ops:
         """The name of the rule in hand."""
         return self._driver.active[-1]
 
+    def has_applied(self) -> bool:
+        """Whether the rule in hand has repaired any earlier node."""
+        return any(use.rule == self.rule for use in reversed(self._driver.uses))
+
     def is_redoing(self, node: Node) -> bool:
         """Whether the rule in hand has met the node that it is itself making, and so would go round in a circle."""
         return self._driver.is_redoing(node)

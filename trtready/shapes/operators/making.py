@@ -14,7 +14,11 @@ def constant_of_shape(node: Node, solver: Solver) -> Out:
     fill = node.attrs.get("value")
     if fill is not None and fill.size != 1:
         raise ShapeError(f"has {fill.size} values to fill with, and takes one")
-    return Out(sizes_of(node[0], solver), fill.dtype if fill else dtypes.FLOAT)
+    shape = sizes_of(node[0], solver)
+    count = shape[0] if shape and len(shape) == 1 else None
+    if fill and fill.dtype == dtypes.INT64 and isinstance(count, int) and 0 < count <= MOST_ITEMS:
+        return Out(shape, fill.dtype, [int(fill.numpy().item())] * count)  # As in PyTorch's `repeat` and `expand`.
+    return Out(shape, fill.dtype if fill else dtypes.FLOAT)
 
 
 @infers("Range")
