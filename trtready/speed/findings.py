@@ -93,22 +93,22 @@ def _costs_of_repairs(layers: list[Kernel], nodes: dict[str, Node], prepared: Pr
         cure = "Try --in-place-cache, if you can give input and output one buffer."
         yield Miss("cache", len(copied), f"{what} copied whole on every step.", cure, copied)
     marked = {rule.name for rule in prepared.settings.rules if rule.misread}
-    rules = dict.fromkeys(use.rule for use in prepared.uses if use.rule in marked or _answers_a_silent_limit(use))
+    rules = dict.fromkeys(use.rule for use in prepared.uses if use.rule in marked or _may_build_as_it_was(use))
     held = [
         kernel for kernel in layers if any(rules.keys() & nodes[name].rules for name in kernel.nodes if name in nodes)
     ]
     if held:
         used = ", ".join(rule for rule in rules if any(rule in node.rules for node in nodes.values()))
         what = "1 kernel holds" if len(held) == 1 else f"{len(held)} kernels hold"
-        cause = f"{what} repairs ({used}). A raw engine may be leaner, but TensorRT may get it wrong or fail on it."
+        cause = f"{what} repairs ({used}). A raw engine may be leaner, but wrong, unchecked or not built at all."
         places = (use.place for use in prepared.uses if use.rule in rules)
         yield Miss("repair", len(held), cause, nodes=list(dict.fromkeys(places))[:MOST_NAMED])
 
 
-def _answers_a_silent_limit(use: Use) -> bool:
-    """Whether the repair is of something that TensorRT may build without a word, and get wrong."""
+def _may_build_as_it_was(use: Use) -> bool:
+    """Whether TensorRT may build what was repaired: wrongly, or with no way to check it."""
     broken = use.before.refusals if use.before else None
-    return any(limits()[name].silent for name in broken or ())
+    return any(limits()[name].silent or limits()[name].onnxruntime for name in broken or ())
 
 
 def _largest(layers: list[Kernel], nodes: dict[str, Node], point: Point) -> list[LargeTensor]:
