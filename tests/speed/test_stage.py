@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import trtready
-from tests.speed.test_fusion import BIASED, MISSPELT, PLAIN, SCORES, form
+from tests.speed.test_fusion import BIASED, MASK, MASKED, MISSPELT, PLAIN, SCORES, form
 from tests.support import write
 from trtready.backends.tensorrt.builder import Built, EngineBuilder, Fault
 from trtready.render.terminal import summary
@@ -49,6 +49,14 @@ def test_a_miss_is_shown_with_its_cause_and_cure(prepare, tmp_path):
     assert (report.stage("speed"), report.engine.attentions, miss.nodes) == (None, 1, ["weights"])
     assert all("Try --fp16." in " ".join(click.unstyle(text).split()) for text in (summary(report), page_in(tmp_path)))
     assert report.engine.largest_tensors[0].shape == [2, 4, 64, 64]
+
+
+def test_every_layer_fuses_where_they_share_a_fill_that_fits_float16(prepare):
+    layer = "s{0} = MatMul({1}, k); h{0} = Where(allowed, s{0}, low); p{0} = Softmax(h{0}); {2} = MatMul(p{0}, v)"
+    spelling = form(f"{layer.format(1, 'q', 'u')}; {layer.format(2, 'u', 'y')}", MASKED, low=-10000.0, **MASK)
+    feed = {name: a if a.dtype == bool else a.astype(np.float32) for name, a in spelling.feeds()[1].items()}
+    report = prepare(spelling.typed(np.float32), precision="fp16", inputs=feed, **SIZES)
+    assert (report.engine.attentions, report.engine.fused_attentions) == (2, 2)
 
 
 def test_a_rewrite_can_be_switched_off(prepare):

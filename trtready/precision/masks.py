@@ -39,6 +39,7 @@ def fit_masks(model: Model, ranges: Ranges, limit: float, floor: float) -> int:
     A fill that is added swallows its score, so that a row that is all masked is uniform. One more Max keeps that so.
     """
     raised: dict[tuple[Value, int], Value] = {}
+    fitted: list[Value] = []
 
     def at_least(edit: Editor, value: Value, least: float, reader: Node) -> Value:
         if (content := value.const) is not None:
@@ -62,7 +63,7 @@ def fit_masks(model: Model, ranges: Ranges, limit: float, floor: float) -> int:
             # What was computed for another graph may be out of scope in this subgraph.
             if key not in raised or (own is not None and not mask.tensor):
                 raised[key] = at_least(edit, mask, share, node)
-                ranges[raised[key]] = Range(-1, 1)
+                fitted.append(raised[key])
             node.set_input(index, raised[key])
         if swallows:
             softmax.set_input(0, at_least(edit, softmax[0], share / 2, softmax))
@@ -75,6 +76,8 @@ def fit_masks(model: Model, ranges: Ranges, limit: float, floor: float) -> int:
             for softmax in graph.nodes:
                 if softmax.op == "Softmax":
                     fit(edit, softmax, own)
+    # Only now, since a fill that needs no raising is the very constant that the next layer's mask is known by.
+    ranges.update(dict.fromkeys(fitted, Range(-1, 1)))
     return len(raised)
 
 
