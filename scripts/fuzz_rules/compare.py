@@ -8,6 +8,7 @@ from trtready.repairs.shared.integers import CARRIERS
 
 SINGLE, HALF = 1e-4, 6e-3
 """The tolerance of a float, relative to the element plus a fifth of the tensor's scale. Other types must be equal."""
+_LARGEST_SINGLE = float(np.finfo(np.float32).max)
 _SCALES = (1, 100)
 """The scale is the tensor's largest element, held to this range so that one large number hides no small one."""
 
@@ -19,9 +20,9 @@ def difference(got, want, tolerance):
         return f"has the type {got.dtype}, not {want.dtype}"
     if got.shape != want.shape:
         return f"has the shape {got.shape}, not {want.shape}"
-    if own == dtypes.DOUBLE:  # A narrowed result cannot hold what float32 does not.
-        want = want.astype(got.dtype)
     got = got.astype(want.dtype)
+    if own == dtypes.DOUBLE:  # Narrowed, a number past the range of float32 becomes its last one, or infinite.
+        got, want = (np.clip(array, -_LARGEST_SINGLE, _LARGEST_SINGLE) for array in (got, want))
     if want.dtype.kind == "f":
         got, want = got.astype(np.float64), want.astype(np.float64)
         scale = np.clip(np.abs(want[np.isfinite(want)]).max(initial=0), *_SCALES)

@@ -157,6 +157,12 @@ def test_an_inverse_real_transform_of_one_bin_is_empty():
     assert prepared(proto).run({"x": normal(1, 1, 2)})[0].shape == (1, 0, 1)
 
 
+def test_a_misread_clip_keeps_the_bound_that_it_leaves_out():
+    proto = model("(float[2] x) => (float[2] y) { [it] y = Clip(x, , top) }", top=np.float32(1))
+    work = prepare_graph(Source(proto, None), Options(), make_target("rtx", Options(), [("it", "Clip")]))
+    assert [node[1].const for node in work.model.graph.nodes] == [np.finfo("f").min, 1]
+
+
 @pytest.mark.parametrize(
     ("op", "text"),
     [

@@ -89,10 +89,15 @@ def float_modulo(node: Node, op: Ops) -> Value:
     return op.cast(op.Where(opposed, op.Add(rest, b), rest), node[0].dtype)
 
 
-@rule(layers.crossed_bounds, kind="exact")
+@rule(layers.crossed_bounds, kind="exact", general=True)
 def crossed_bounds(node: Node, op: Ops) -> Value:
     """A Clip has `min` above `max`, where TensorRT gives the wrong one. It becomes Max and then Min."""
-    return op.Min(op.Max(node[0], node[1]), node[2])
+    x, low, high = node[0], node.optional(1), node.optional(2)
+    if x.dtype in (dtypes.FLOAT, dtypes.DOUBLE):  # A bound that is left out is the type's last finite number.
+        largest = float(np.finfo(dtypes.to_numpy(x.dtype)).max)
+        low, high = low or op.constant(-largest, x.dtype), high or op.constant(largest, x.dtype)
+    x = op.Max(x, low) if low else x
+    return op.Min(x, high) if high else x
 
 
 @rule(layers.vector_times_batch, kind="exact")
