@@ -144,12 +144,17 @@ def test_an_identity_matrix_in_half_precision():
     check("dynamic_eye", proto, lambda x: np.eye(2, 3, 1, np.float16))
 
 
+def test_a_window_function_in_half_precision():
+    proto = model("(float[n] x) => (float16[n] y) { s = Size(x) y = HannWindow<output_datatype=10>(s) }", 17)
+    agrees(proto, {"x": normal(5)}, rtol=1e-3)
+
+
 def test_a_crop_to_sizes_from_an_input_in_a_loop_ends():
-    text = """(int64[3] to, float[3,n,4,1] x) => (float[] y) { y = Loop(three, yes) <body = g (int64 i, bool on) =>
+    text = """(int64[3] to, float[1,n,m,k] x) => (float[] y) { y = Loop(once, yes) <body = g (int64 i, bool on) =>
         (bool go, float[] row) { go = Identity(on) \n picked = Gather(x, i) \n row = CenterCropPad(picked, to) }> }"""
-    given = {"to": np.int64([2, 5, 1]), "x": normal(3, 4, 4, 1)}
-    proto = model(text, three=np.int64(3), yes=True)
-    assert_same(prepared(proto, [given], dim=["n=3:5:5"]).run(given), run(proto, given))
+    given = {"to": np.int64([2, 5, 1]), "x": normal(1, 4, 4, 2)}
+    proto = model(text, once=np.int64(1), yes=True)
+    assert_same(prepared(proto, [given]).run(given), run(proto, given))
 
 
 def test_an_inverse_real_transform_of_one_bin_is_empty():

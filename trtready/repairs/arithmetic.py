@@ -4,6 +4,7 @@ import math
 import string
 from functools import reduce
 
+import ml_dtypes
 import numpy as np
 
 from trtready.graph import Node, Value, dtypes
@@ -93,8 +94,8 @@ def float_modulo(node: Node, op: Ops) -> Value:
 def crossed_bounds(node: Node, op: Ops) -> Value:
     """A Clip has `min` above `max`, where TensorRT gives the wrong one. It becomes Max and then Min."""
     x, low, high = node[0], node.optional(1), node.optional(2)
-    if x.dtype in (dtypes.FLOAT, dtypes.DOUBLE):  # A bound that is left out is the type's last finite number.
-        largest = float(np.finfo(dtypes.to_numpy(x.dtype)).max)
+    if x.dtype in dtypes.FLOATS:  # A bound that is left out is the type's last finite number.
+        largest = float(ml_dtypes.finfo(dtypes.to_numpy(x.dtype)).max)  # type: ignore[no-untyped-call]
         low, high = low or op.constant(-largest, x.dtype), high or op.constant(largest, x.dtype)
     x = op.Max(x, low) if low else x
     return op.Min(x, high) if high else x

@@ -16,6 +16,7 @@ from trtready.target.parse_check import misread_by_parser
     classic_parser.scale_for_each_channel,
     layers.unfused_attention,
     layers.ignored_attribute,
+    layers.half_precision_window,
     misread_by_parser,
     kind="rounding",
     last=True,

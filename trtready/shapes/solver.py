@@ -178,13 +178,13 @@ class Solver:
 
     def _assign(self, symbol: Symbol, value: Dim) -> None:
         symbol.value = value
-        for part in dims.symbols_of(value):
-            _drop_circular_ceilings(part, ())
         if (heir := dims.as_symbol(value)) and heir.depth >= self.depth:
             heir.low, heir.high = max(heir.low, symbol.low), min(heir.high, symbol.high)
             if symbol in self.may_be_empty:
                 self.may_be_empty.add(heir)
         self.space.learned()
+        for part in dims.symbols_of(value):
+            _drop_circular_ceilings(part, ())
 
     def _bound(self, gap: Dim) -> None:
         """Learn from `gap >= 0`."""

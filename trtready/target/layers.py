@@ -139,6 +139,12 @@ def half_precision_eye(node: Node) -> bool:
     return not dtypes.HALVES.isdisjoint((node[0].dtype, node.output.dtype))
 
 
+@limit("BlackmanWindow HammingWindow HannWindow", hint="Make it in float32.", types=dtypes.HALVES, onnxruntime=True)
+def half_precision_window(node: Node) -> bool:
+    """ONNX Runtime has no kernel for a window function in half precision."""
+    return True
+
+
 @limit("OneHot", hint="Use int64 indices and depth, and float32 or int64 values.", onnxruntime=True)
 def one_hot_types(node: Node) -> bool:
     """ONNX Runtime has a OneHot for only a few combinations of types."""

@@ -30,7 +30,8 @@ def unary(g):
         g.opsets(24)
     alpha = g.maybe(g.pick([0.5, 2.0])) if op in ("Celu", "Elu", "HardSigmoid", "LeakyRelu", "Swish") else None
     dtype = g.pick(FLOATS + INTEGERS if op in ("Abs", "Neg", "Relu", "Sign", "Shrink") else FLOATS)
-    fill = ordinary if op in ("Exp", "Reciprocal") else ORDERED
+    # ONNX Runtime shrinks integers in float32.
+    fill = ordinary if op in ("Exp", "Reciprocal") or (op == "Shrink" and dtype in INTEGERS) else ORDERED
     return g.node(op, g.input(dtype, g.shape(0, low=0), fill), alpha=alpha)
 
 

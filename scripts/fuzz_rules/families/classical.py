@@ -190,7 +190,8 @@ def indexed_trees(g):
         "tree_roots": roots,
         "n_targets": targets,
     }
-    x = g.input(dtype, [g.size(), width], _FEATURES)
+    # ONNX Runtime cuts the fraction off a feature before it looks for it in a set.
+    x = g.input(dtype, [g.size(), width], one_of(-1, 0, 1, 2, np.nan) if members else _FEATURES)
     transform = g.int(0, 3)
     swapped = {1: 2, 2: 1}.get(transform, transform)  # ONNX Runtime mistakes SOFTMAX for LOGISTIC, and the reverse.
     g.twin = _classical(g, "TreeEnsemble", x, version=5, post_transform=swapped, **attributes)
