@@ -53,6 +53,7 @@ class Draft:
         """For nodes that no runtime has: the tensors that compute the same in standard operators."""
         self.formula = None
         """Or else a NumPy function that computes it, and the tensors that it takes."""
+        self.targets = ["rtx", "rtx", "rtx", "rtx", "tensorrt", "tensorrt:11.1"]
         self.spoil = None
         """A function that edits the finished model. The nodes then stay at the top level."""
         self.stacks = False

@@ -22,7 +22,7 @@ from trtready.pipeline.graph_stage import make_target, prepare_graph
 from trtready.repairs.catalogue import all_rules
 from trtready.rewrite.functions import has_standard_body
 from trtready.rewrite.settings import Settings
-from trtready.speed.catalogue import SPEEDUPS, sped_up
+from trtready.speed.catalogue import chosen, sped_up
 from trtready.target import Target
 
 from .compare import HALF, SINGLE, difference, false_shape, watch_shapes, with_known_row_shape
@@ -30,7 +30,6 @@ from .draft import GENERATORS, Draft, as_list, with_inner
 from .nesting import PLACES, Case, samples_of, top_level
 from .reference import REFUSALS, Invalid, meaning, on_evaluator, on_runtime
 
-TARGETS = ["rtx", "rtx", "tensorrt", "rtx", "rtx", "tensorrt:11.1"]
 AGREES, BLOCKED, EXCUSED, DIFFERS = "agrees", "blocked but agrees", "runtime's fault", "DIFFERS"
 INVALID, UNRUN = "invalid", "blocked and not run"
 """The verdicts on graphs that could not be compared: the original has no meaning, or the prepared model no kernel."""
@@ -70,7 +69,7 @@ def _try(draft, outputs, result):
     samples = samples_of(draft, reference)
     tensors = [*samples[0].feed.values(), *samples[0].results, *draft.constants.values()]
     tolerance = HALF if any(array.dtype == np.float16 for array in tensors) else SINGLE
-    place, target = top_level if draft.spoil else draft.pick(PLACES), draft.pick(TARGETS)
+    place, target = top_level if draft.spoil else draft.pick(PLACES), draft.pick(draft.targets)
     misread = _with_another_way(draft.nodes) if draft.chance(0.25) else []
     result.case = case = place(draft, outputs, samples, reference)
     options = draft.options | ({"dim": _ranges(case)} if draft.chance(0.3) else {})
@@ -114,8 +113,9 @@ def _prepare(case, target, options, misread, result):
     feeds = [Feed("given", {name: run.feed[name] for name in names}, real=True) for run in case.runs]
     with _internal_faults() as faults, tempfile.TemporaryDirectory() as scratch:
         try:
-            work = prepare_graph(Source(case.model, None), options, make_target(target, options, misread), feeds)
-            work = work if work.blockers else sped_up(work, SPEEDUPS)
+            source, aim = Source(case.model, None), make_target(target, options, misread)
+            work = prepare_graph(source, options, aim, feeds, dequantises=options.precision == "int8")
+            work = work if work.blockers else sped_up(work, [*chosen(options, False), *chosen(options, True)])
             model = onnx.ModelProto.FromString(serialise(work.model, Path(scratch), annotate=True).content)
             onnx.load_external_data_for_model(model, scratch)
         except Exception:

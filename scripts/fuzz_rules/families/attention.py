@@ -136,7 +136,11 @@ def group_query_attention(g):
     operands.append(g.maybe(g.input("float32", [g.pick([1, batch]), g.pick([1, heads]), count, total], _SMALL), 0.2))
     operands.append(g.maybe(g.operand("float32", [heads], _SMALL), 0.2))
     attributes |= {"num_heads": heads, "kv_num_heads": shared, "smooth_softmax": g.maybe(1, 0.15)}
-    return g.node("com.microsoft::GroupQueryAttention", *operands, outputs=3, **attributes)
+    results = g.node("com.microsoft::GroupQueryAttention", *operands, outputs=3, **attributes)
+    if room is past or g.chance():  # Past and present can only share a buffer that has room.
+        return results
+    g.options = {"in_place_cache": True}  # What lies past a row's end then stays, so the caches are not compared.
+    return results[0]
 
 
 @generator

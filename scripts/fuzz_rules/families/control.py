@@ -352,3 +352,21 @@ def unread_results(g):
 
     results = g.loop(trips, first, [(x, _ROWS), (g.Relu(x), _ROWS)], body)
     return g.random.sample(results, g.int(1, 2))
+
+
+@generator
+def experts_in_a_loop(g):
+    """Each pass picks its own rows, works on them, and scatters them back."""
+    count = g.size(1, 5)
+    x, owners = g.input("float32", [count, WIDTH], eighths), g.input("int64", [count], between(0, 3))
+    reduction = g.maybe(g.pick("add max"))
+
+    def body(index, going, total):
+        places = g.Transpose(g.NonZero(g.Equal(owners, index)))
+        places = g.Sub(places, g.Shape(x, end=1)) if g.chance(0.3) else places
+        rows = row_by_row(g, g.GatherND(x, places))
+        if g.chance():
+            return [going, g.ScatterND(total, places, rows, reduction=reduction)]
+        return [going, g.ScatterElements(total, g.Expand(places, g.Shape(rows)), rows, reduction=reduction)]
+
+    return g.loop(_trips(g), True, [(g.Neg(x), _ROWS)], body)

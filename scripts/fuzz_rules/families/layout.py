@@ -68,16 +68,6 @@ def bare_squeeze(g):
 
 
 @generator
-def many_axes(g):
-    sizes = g.ints(g.int(9, 10), 1, 2)
-    batch, place = g.size(0, 3), g.int(0, len(sizes) - 1)
-    x = g.input("float32", [batch, int(np.prod(sizes)) // sizes[place]])
-    sizes[place] = -1
-    turned = g.Transpose(g.Reshape(x, sizes), perm=g.random.sample(range(len(sizes)), len(sizes)))
-    return g.Reshape(turned, g.pick([[-1], [1, -1]]))
-
-
-@generator
 def blocks_of_pixels(g):
     block, (batch, channels, height, width) = g.int(1, 3), g.shape(4, 4, high=2)
     if g.chance():

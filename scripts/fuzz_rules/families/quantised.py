@@ -231,3 +231,27 @@ def quantised_pooling(g):
             attributes |= {"count_include_pad": g.flag(), "channels_last": last}
             return g.node("com.microsoft::QLinearAveragePool", *operands, **attributes)
     return g.node("com.microsoft::QLinearGlobalAveragePool", *operands, channels_last=last)
+
+
+@generator
+def quantised_again(g):
+    """Before a new quantisation, the old one is undone. Here it rounds nothing, so that changes no result."""
+    g.opsets(13, 21)
+    g.options, g.spoil = {"precision": "int8"}, lambda model: None
+    dtype, depth, columns = g.pick(BYTES), g.int(1, 3), g.int(1, 3)
+    x, zero = g.input("float32", [g.size(), depth], one_of(-300, -2, 0, 1, 5, 300)), g.weight(dtype, [], between(3, 9))
+    each = g.pick([[], [columns]])
+    weights = [g.weight("int8", [depth, columns], between(-1, 1)), g.weight("float32", each, one_of(1, 2))]
+    weights.append(g.weight("int8", each, between(0, 1)))
+    steps = g.QuantizeLinear(x, 1.0, zero)
+    match g.pick("pair layer dynamic"):
+        case "pair":
+            turned = g.Transpose(g.Concat(steps, steps, axis=0))
+            return g.MatMul(g.Transpose(g.DequantizeLinear(turned, 1.0, zero)), g.DequantizeLinear(*weights, axis=1))
+        case "layer":
+            return g.DequantizeLinear(g.QLinearMatMul(steps, 1.0, zero, *weights, 1.0, zero), 1.0, zero)
+    spanning = g.Concat(g.Clip(x, 0.0, 255.0), np.full((1, depth), 255, np.float32), axis=0)
+    if g.chance():
+        return g.node("com.microsoft::DynamicQuantizeMatMul", spanning, *weights)
+    steps, scale, zero = g.DynamicQuantizeLinear(spanning, outputs=3)
+    return g.Mul(g.cast(g.MatMulInteger(steps, weights[0], zero, weights[2]), "float32"), g.Mul(scale, weights[1]))

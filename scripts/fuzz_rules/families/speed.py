@@ -110,3 +110,37 @@ def native_attention(g):
     if g.chance():
         return result
     return g.loop(2, True, [(v, (_HALF, shape))], lambda index, going, total: [going, g.Add(total, result)])
+
+
+@generator
+def grouped_heads(g):
+    """A decoding step in which each head of the cache is copied for its group of queries."""
+    batch, count, keys, shared, copies = g.size(1, 2), g.pick([1, g.size(1, 2)]), g.size(2, 4), g.int(1, 2), g.int(2, 3)
+    shape = [batch, shared * copies, count, keys]
+
+    def repeated():
+        x = g.input(_HALF, [batch, shared, keys, 16], _SMALL)
+        spread = g.Expand(g.Unsqueeze(x, [2]), [1, 1, copies, 1, 1])
+        return g.Reshape(spread, g.Concat(g.Shape(x, end=1), [shared * copies], g.Shape(x, start=2), axis=0))
+
+    scores = g.MatMul(g.input(_HALF, [*shape[:3], 16], _SMALL), _swapped(g, repeated(), 4))
+    scores = g.node(g.pick("Mul Div"), scores, np.float16(2)) if g.chance() else scores
+    mask, fill = g.input("bool", [g.pick([1, batch]), 1, count, keys]), np.float16(g.pick([-np.inf, -65504, -1e4]))
+    match g.pick("none fill term floor"):
+        case "fill":
+            scores = g.Where(mask, scores, fill)
+        case "term":
+            scores = g.Add(scores, g.Where(mask, np.float16(0), np.float16(-np.inf)))
+        case "floor":
+            scores = g.Max(g.Add(scores, g.Where(mask, np.float16(0), np.float16(-np.inf))), np.float16(-65504))
+    weights = g.Softmax(scores)
+    return g.MatMul(g.Where(g.IsNaN(weights), np.float16(0), weights), repeated())
+
+
+@generator
+def cache_in_place(g):
+    g.opsets(24)
+    g.options = {"in_place_cache": True}
+    batch, heads, count, dtype = g.size(1, 3), g.int(1, 2), g.size(1, 3), g.pick(["float32", _HALF])
+    cache, update = (g.input(dtype, [batch, heads, length, 2]) for length in (6, count))
+    return g.TensorScatter(cache, update, g.maybe(g.operand("int64", [batch], between(0, 3)), 0.8))

@@ -166,3 +166,39 @@ def old_forms(g):
         case "Squeeze":
             return g.Squeeze(g.Unsqueeze(x, axes=axes), axes=axes[:1])
     return g.PRelu(x, g.operand("float32", g.broadcast(shape)))
+
+
+@generator
+def widely_padded_pooling(g):
+    """ONNX Runtime refuses these, so the twin pads first."""
+    op, kernel = g.pick("AveragePool LpPool MaxPool"), g.ints(g.int(1, 2), 1, 2)
+    axes, pads = range(2, 2 + len(kernel)), [g.int(0, 3) for _ in kernel * 2]
+    x = g.input("float32", [g.size(1, 2), 2, *g.shape(len(kernel), len(kernel), low=3)])
+    attributes = {
+        "kernel_shape": kernel,
+        "strides": g.ints(len(kernel), 1, 2),
+        "dilations": g.maybe(g.ints(len(kernel), 1, 2)),
+    }
+    padded = g.Pad(x, pads, -np.inf if op == "MaxPool" else 0.0, list(axes))
+    g.twin = g.Max(g.node(op, padded, **attributes), -99.0)
+    return g.Max(g.node(op, x, pads=pads, count_include_pad=1 if op == "AveragePool" else None, **attributes), -99.0)
+
+
+@generator
+def kernel_for_each_sample(g):
+    """StyleGAN's modulated convolution, whose `group` holds the batch size of the export."""
+    exported, depth, filters, kernel = g.int(1, 3), g.int(1, 3), g.int(1, 3), g.ints(2, 1, 3)
+    batch, (attributes, sizes) = g.dynamic(1, 3), window(g, kernel, automatic=False)
+    sizes = list(map(least, sizes))
+    x, weights = (
+        g.input("float32", [batch, depth, *sizes], eighths),
+        g.input("float32", [batch, filters, depth, *kernel], eighths),
+    )
+
+    def one_sample(index, going):
+        return [going, g.Conv(g.Gather(x, g.Unsqueeze(index, [0])), g.Gather(weights, index), **attributes)]
+
+    g.twin = g.Reshape(g.loop(g.Gather(g.Shape(x), 0), True, [], one_sample)[0], [-1])
+    g.spoil = lambda model: None
+    folded = g.Reshape(x, [1, -1, *sizes]), g.Reshape(weights, [-1, depth, *kernel])
+    return g.Reshape(g.Conv(*folded, group=exported, **attributes), [-1])
