@@ -1,8 +1,9 @@
 import numpy as np
+import onnx
 import pytest
 
 import trtready
-from tests.repairs.forms import check, feed
+from tests.repairs.forms import check, feed, integers
 from tests.support import assert_left_alone, assert_same, build_faults, model, normal, prepared, run, run_parsed, write
 
 HEADS = "float16[n,2,m,32]"
@@ -144,3 +145,15 @@ def test_a_loop_in_a_branch_that_reads_outer_values(text, going, tmp_path):
 def test_a_loop_stays_in_its_branch_until_a_build_fails():
     proto = in_branch("o = Loop(three, yes, first)" + looping("h", "g", "g = Mul(h, first)"))
     assert_left_alone("nested_control", proto, feed(proto, n=2, m=3))
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantised_weights_that_two_branches_share(kind):
+    def product(x, y):
+        return f"{y}_w = DequantizeLinear<axis=1>(w, scales, zeros) \n {y} = MatMul({x}, {y}_w)"
+
+    text = f"""(float[n,8] x, bool c) => (y) {{ t = Tanh(x) \n y = If(c)
+        <then_branch = a () => (o) {{ {product("x", "o")} }}, else_branch = b () => (p) {{ {product("t", "p")} }}> }}"""
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, kind.upper()))
+    weights = {"w": integers(-8, 8, 8, 8).astype(dtype), "zeros": np.zeros(8, dtype), "scales": np.abs(normal(8))}
+    check("quantised_weights_in_two_branches", model(text, **weights), c=True)

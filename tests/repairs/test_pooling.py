@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+import trtready
 from tests.repairs.forms import check
-from tests.repairs.positions import POSITIONS, check_at
-from tests.support import assert_left_alone, model
+from tests.repairs.positions import POSITIONS, check_at, placed
+from tests.support import assert_left_alone, model, write
 
 IMAGE = "(float[n,2,m,6] x)"
 
@@ -103,3 +104,9 @@ def test_windows_of_nothing_but_padding(rule, kind, more, fill):
         return np.pad(np.abs(x) if kind == "LpPool" else x, [(0, 0), (0, 0), (1, 0), (0, 2)], constant_values=fill)
 
     check(rule, f"{IMAGE} => (float y) {{ y = {kind}<kernel_shape=[1,1], pads=[1,0,0,2]{more}>(x) }}", expected)
+
+
+def test_wide_padding_in_a_loop_has_a_reference(tmp_path):
+    node = "AveragePool<kernel_shape=[2,1], pads=[2,0,3,0], count_include_pad=1>"
+    source = write(placed(model(f"{IMAGE} => (y) {{ y = {node}(x) }}"), "loop"))
+    assert trtready.prepare(source, output=tmp_path / "out", target="rtx", build=False).status == "prepared"

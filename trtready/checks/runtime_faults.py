@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from trtready.graph import Model, Node, dtypes
+from trtready.graph.control import scan_outputs
 
 
 def _is_wide(node: Node) -> bool:
@@ -69,16 +70,22 @@ def _has_more_than_the_plain_cell(node: Node) -> bool:
     return node.optional(4) is not None or any(node.attrs.get(name) for name in extras)
 
 
+def _stacks_more_than_vectors(node: Node) -> bool:
+    """onnx.reference joins the passes' results with `vstack`, which adds the right axis only to vectors."""
+    return "body" in node.attrs and any(len(value.shape or ()) != 1 for value in scan_outputs(node))
+
+
 _EVALUATOR_IGNORES: Mapping[str, Callable[[Node], bool]] = {
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _is_not_last),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _has_more_than_the_plain_cell),
     "BatchNormalization": lambda node: 0 < node.version < 14,
     "GroupNormalization": lambda node: 0 < node.version < 21,
+    "Loop": _stacks_more_than_vectors,
     "Resize": lambda node: 0 < node.version < 11,
     "RoiAlign": lambda node: 0 < node.version < 16,
     "DFT": lambda node: 0 < node.version < 20 and "axis" not in node.attrs,
 }
-"""onnx.reference gives these nodes their newest meaning, or leaves out an operand or an attribute."""
+"""onnx.reference gives these nodes their newest meaning, leaves out an operand or an attribute, or errs."""
 
 
 def evaluator_knows(nodes: Iterable[Node]) -> bool:

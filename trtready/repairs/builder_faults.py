@@ -1,7 +1,10 @@
 """Ways around the faults of TensorRT's builder. None changes a value."""
 
+from collections.abc import Iterator
+
 from trtready.graph import Graph, Model, Node, Value, dtypes
-from trtready.graph.clone import copy_graph
+from trtready.graph.clone import copy_facts, copy_graph
+from trtready.graph.operators import QUANTISERS
 from trtready.graph.walk import reads, upstream
 from trtready.rewrite.ops import Ops
 from trtready.rewrite.rule import Phase, model_rule, rule
@@ -78,3 +81,31 @@ def _dead_results(node: Node) -> list[Value]:
         used = {*needed, *(value for inner in upstream(needed, within=body) for value in reads(inner))}
         found = {index for index, state in enumerate(states) if state in used}
     return [value for index, value in enumerate(node.outputs) if index not in live]
+
+
+@model_rule(kind="exact", phase=Phase.SIZES)
+def quantised_weights_in_two_branches(model: Model, op: Ops) -> None:
+    """Quantised weights are read in a branch and elsewhere too, as in a merged decoder, which TensorRT refuses.
+
+    Each branch gets an initializer of its own. Large ones still lie only once in the weights' file.
+    """
+    copies: dict[Value, dict[Graph, Value]] = {}
+    for node, branch in _with_branches(model.graph, model.graph):
+        for index in (0, 2) if node.op in QUANTISERS else ():
+            weights = node.optional(index)
+            if weights is None or weights.tensor is None:
+                continue
+            own = copies.setdefault(weights, {branch: weights})
+            if branch not in own:
+                own[branch] = copy_facts(weights, Value())
+            if own[branch] is not weights:
+                node.set_input(index, own[branch])
+                op.record(node)
+
+
+def _with_branches(graph: Graph, branch: Graph) -> Iterator[tuple[Node, Graph]]:
+    """Yield every node with the nearest branch that holds it, or else with `branch`."""
+    for node in graph.nodes:
+        yield node, branch
+        for inner in node.subgraphs:
+            yield from _with_branches(inner, inner if node.op == "If" else branch)

@@ -6,16 +6,20 @@ from trtready.graph import Node, Value, dtypes
 from trtready.repairs.shared import known, lowest, reshaped, single, size, trailing
 from trtready.repairs.shared.windows import inside, per_axis, slide, taps
 from trtready.rewrite.ops import Ops
-from trtready.rewrite.rule import Decline, rule
+from trtready.rewrite.rule import Decline, Phase, rule
+from trtready.shapes.form import check_form
 from trtready.target import windows
 
 
-@rule(windows.padding_over_window, kind="exact")
+@rule("MaxPool AveragePool LpPool", kind="exact", phase=Phase.MEND, misread=True)
 def padding_over_window(node: Node, op: Ops) -> list[Value] | None:
     """A pooling is padded by its window or more, which ONNX Runtime refuses. A Pad does that instead.
 
     A window that holds nothing but padding gives 0, or for a maximum the lowest value.
     """
+    if not windows.padding_over_window.test(node):
+        return None
+    check_form(node)
     x, attrs, axes = node[0], node.attrs, range(2, node[0].rank)
     if len(node.outputs) > 1 or attrs.get("ceil_mode") or attrs.get("auto_pad", "NOTSET") != "NOTSET":
         return None
