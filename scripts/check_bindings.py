@@ -26,7 +26,8 @@ BACKENDS = Path(differences.__file__).parents[1]
 FILES = (
     "tensorrt/compat.py",
     "tensorrt/build_child.py",
-    "tensorrt/engine.py",
+    "tensorrt/execution.py",
+    "tensorrt/loaded.py",
     "tensorrt/readback/snapshot.py",
     "timing.py",
     "smoke.py",

@@ -10,13 +10,16 @@ if TYPE_CHECKING:
     from trtready.api.bench import bench
     from trtready.api.cache import cache
     from trtready.api.doctor import doctor
+    from trtready.api.engine import Engine
     from trtready.api.prepare import check, prepare
     from trtready.api.rules import rules
+    from trtready.api.run import run
     from trtready.api.verify import verify
     from trtready.farm import build_all
     from trtready.report import Report
 
 __all__ = [
+    "Engine",
     "InputError",
     "MachineError",
     "Report",
@@ -29,10 +32,12 @@ __all__ = [
     "doctor",
     "prepare",
     "rules",
+    "run",
     "verify",
 ]
 
 _HOMES = {
+    "Engine": "api.engine",
     "Report": "report",
     "bench": "api.bench",
     "build_all": "farm",
@@ -41,6 +46,7 @@ _HOMES = {
     "doctor": "api.doctor",
     "prepare": "api.prepare",
     "rules": "api.rules",
+    "run": "api.run",
     "verify": "api.verify",
 }
 

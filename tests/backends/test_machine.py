@@ -8,7 +8,8 @@ import pytest
 from trtready.backends import machine
 from trtready.backends.child import Child
 from trtready.backends.machine import Gpu, NvidiaDriver
-from trtready.backends.tensorrt.engine import EngineDoesNotLoad, EngineRunner, Interface, show_cudart_to_polygraphy
+from trtready.backends.tensorrt.engine import EngineRunner, show_cudart_to_polygraphy
+from trtready.backends.tensorrt.loaded import EngineDoesNotLoad, Interface
 from trtready.errors import InputError, MachineError
 from trtready.options import Options
 from trtready.report.findings import ShapeRange
@@ -86,7 +87,13 @@ def test_a_device_is_counted_among_the_visible_ones(monkeypatch):
     assert machine.ask_driver() == NvidiaDriver()
 
 
-def test_the_first_profile_that_fits_is_used():
+def test_of_several_profiles_the_one_tuned_for_the_nearest_sizes_is_used():
+    profiles = [{"x": ShapeRange([1], [best], [512])} for best in (128, 1)]
+    interface = Interface({"x": "float32"}, {"x": [-1]}, profiles)
+    assert [interface.profile_for({"x": np.zeros(size)}) for size in (1, 4, 40, 512)] == [1, 1, 0, 0]
+
+
+def test_a_profile_that_fits_is_used():
     def profile(low, high):
         return {"x": ShapeRange([low], [low], [high]), "k": ShapeRange([1], [1], [high], values=True)}
 

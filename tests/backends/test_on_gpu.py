@@ -31,8 +31,9 @@ from trtready.backends import cuda
 from trtready.backends.child import tell
 from trtready.backends.timing import Method, measure
 
-stream, most = cuda.Stream(), 1 << 30
-source, target = cuda.on_device(most), cuda.on_device(most)
+cuda.Card().use()
+stream, buffers, most = cuda.Stream(), cuda.Buffers(), 1 << 30
+source, target = buffers.get(0, most), buffers.get(1, most)
 def plain(size, count):
     start, end = stream.new_event(), stream.new_event()
     stream.record(start)

@@ -1,6 +1,6 @@
 import pytest
 
-from trtready.backends.tensorrt.engine import Interface
+from trtready.backends.tensorrt.loaded import Interface
 from trtready.benchmark import sweep
 from trtready.errors import InputError
 from trtready.report.findings import ShapeRange

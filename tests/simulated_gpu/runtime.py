@@ -67,6 +67,16 @@ def _within(values, low, high):
     return len(values) == len(low) and all(a <= b <= c for a, b, c in zip(low, values, high, strict=True))
 
 
+class InvalidDims:
+    """TensorRT's answer for a shape that it cannot work out."""
+
+    def __len__(self):
+        return -1
+
+    def __iter__(self):
+        return iter(())
+
+
 class Runtime:
     __slots__ = ("_logger", "engine_host_code_allowed")
 
@@ -173,7 +183,8 @@ class Context:
         self._runtime_config = runtime_config and weakref.ref(runtime_config)
         self._shapes = {name: port.shape for name, port in self._ports.items() if port.is_input}
         self._addresses, self._allocators = {}, {}
-        self._work = Work(self._run_on_stream)  # A CUDA graph may call it later.
+        run = weakref.WeakMethod(self._run_on_stream)  # With no cycle, a context is freed at once, as a real one is.
+        self._work = Work(lambda: run()())  # A CUDA graph may call it later.
         self._stream, self._succeeded = 0, True
         self.profiler = None
 
@@ -220,7 +231,7 @@ class Context:
         self._allocators[name] = output_allocator
         return True
 
-    @refuses_with(trt.Dims([-1]))
+    @refuses_with(InvalidDims())
     def get_tensor_shape(self, name):
         port = self._ports[name]
         if port.is_input or port.sized_by_data or -1 not in port.shape:

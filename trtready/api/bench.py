@@ -4,13 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-import numpy as np
-
+from trtready.api.locate import locate_engine
 from trtready.backends import machine
-from trtready.backends.tensorrt.engine import EngineRunner, Feed, Interface
+from trtready.backends.tensorrt.engine import EngineRunner
+from trtready.backends.tensorrt.loaded import Feed, Interface
 from trtready.benchmark import TRTEXEC, benchmark_engine, regression, sweep
 from trtready.errors import InputError, MachineError
-from trtready.graph import Claim, dtypes
 from trtready.inputs.reader import Reader
 from trtready.inputs.selection import select
 from trtready.inputs.signature import Signature
@@ -18,7 +17,6 @@ from trtready.option_values import range_texts
 from trtready.options import BenchOptions, Options, StrPath
 from trtready.render.html import to_html
 from trtready.report import SCHEMA_VERSION, Report
-from trtready.report.codec import read_report
 from trtready.report.timing import Benchmark, BenchResult
 from trtready.serialised import SerialisedModel
 
@@ -54,7 +52,7 @@ def bench(
     sizes = sweep.read_sweep(range_texts(keywords.get("dim") or (), ","))
     allowed = regression.read_share(_DEFAULT_REGRESSION if max_regression is None else max_regression)
     before = regression.read_baseline(Path(baseline).expanduser()) if baseline else None
-    engine, report = _locate(Path(path).expanduser())
+    engine, report = locate_engine(Path(path).expanduser())
     if report:
         options = replace(options, tf32=report.options.get("tf32") is not False)
     here = _machine(report.target if report and options.target == "auto" else options.target, options)
@@ -118,30 +116,12 @@ def _feeds(
 
 def _real_feeds(options: Options, interface: Interface) -> tuple[dict[str, Feed], list[str]]:
     """The user's own inputs by label, and the notes on how they were read."""
-    wanted = {}
-    for name, kind in interface.types.items():
-        shape = tuple(None if size < 0 else size for size in interface.shapes[name])
-        wanted[name] = Claim(dtypes.from_numpy(np.dtype(kind)), shape)
-    reader = Reader(options, Signature(wanted, profiles=lambda: interface.profiles))
+    reader = Reader(options, Signature.of_engine(interface.types, interface.profiles))
     chosen = select(reader.feeds(), most=_MOST_SETS)
     feeds: dict[str, Feed] = {}
     for number, feed in enumerate(chosen.feeds, 1):
         feeds[f"{feed.label} ({number})" if feed.label in feeds else feed.label] = feed.arrays
     return feeds, [*reader.notes, *chosen.notes]
-
-
-def _locate(path: Path) -> tuple[Path, Report | None]:
-    """The engine file, and its report if `path` is an output folder."""
-    if path.is_dir():
-        report = read_report(path / "report.json")
-        if not (path / "model.engine").is_file():
-            raise InputError(f"{path} has no engine (its status is {report.status}): build one with `trtready prepare`")
-        return path / "model.engine", report
-    if not path.is_file():
-        raise InputError(f"cannot read {path}: give a folder that `trtready prepare` wrote, or an engine file")
-    if path.suffix.lower() in (".onnx", ".json"):
-        raise InputError(f"{path} is no engine: run `trtready prepare` on the model, then time its output folder")
-    return path, None
 
 
 def _machine(target: str, options: Options) -> machine.Machine:

@@ -17,6 +17,7 @@ from google.protobuf.message import EncodeError
 from trtready.api.keywords import with_keywords_of
 from trtready.api.preflight import preflight
 from trtready.backends import machine
+from trtready.backends.tensorrt.provider import provider_options
 from trtready.backends.tensorrt.trtexec import trtexec_line
 from trtready.errors import MachineError
 from trtready.graph.files import Source
@@ -112,6 +113,7 @@ def run_prepare(
             files=[*written, _PAGE, REPORT],
             hashes=_hashes(context, result, written, sources | others),
             trtexec=trtexec_line(target, options, result.known.profiles, [port.name for port in result.known.outputs]),
+            provider_options=provider_options(options, result.known.profiles),
         )
         watched.finish()
         report = assemble(about, result)

@@ -78,6 +78,7 @@ def _verify(folder: Path, options: Options, listener: Listener) -> Report:
         stored.folder,
         hashes=stored.hashes,
         trtexec=stored.trtexec,
+        provider_options=stored.provider_options,
     )
     return assemble(about, Result(dataclasses.replace(stored, comparisons=[], notes=[*given.notes]), stages.outcomes))
 

@@ -1,7 +1,7 @@
-"""The little of CUDA's driver API that timing needs. Runs in a child process, which frees everything as it ends."""
+"""The little of CUDA's driver API that running and timing an engine need."""
 
-import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -48,16 +48,28 @@ def free_mib() -> float:
     return float(_checked(cuda.cuMemGetInfo()) / 2**20)
 
 
-def on_device(size: int) -> int:
-    """The address of new GPU memory. It has at least one byte, since an empty tensor needs an address too."""
-    return int(_checked(cuda.cuMemAlloc(max(size, 1))))
+class Buffers:
+    """Memory by name, on the GPU or page-locked on the host. Each buffer is kept for as long as it is large enough."""
 
+    def __init__(self) -> None:
+        self._held: dict[tuple[Hashable, bool], tuple[int, int]] = {}
 
-def pinned(size: int, content: bytes = b"") -> int:
-    """The address of new page-locked host memory, which starts with `content`."""
-    address = int(_checked(cuda.cuMemAllocHost(max(size, 1))))
-    ctypes.memmove(address, content, len(content))
-    return address
+    def get(self, name: Hashable, size: int, on_host: bool = False) -> int:
+        """Return the address of at least `size` bytes, and at least one: an empty tensor needs an address too."""
+        key = name, on_host
+        if self._held.get(key, (0, -1))[1] < size:
+            self._free(key)
+            allocate = cuda.cuMemAllocHost if on_host else cuda.cuMemAlloc
+            self._held[key] = int(_checked(allocate(max(size, 1)))), size
+        return self._held[key][0]
+
+    def close(self) -> None:
+        for key in list(self._held):
+            self._free(key)
+
+    def _free(self, key: tuple[Hashable, bool]) -> None:
+        if key in self._held:
+            (cuda.cuMemFreeHost if key[1] else cuda.cuMemFree)(self._held.pop(key)[0])
 
 
 def upload(device: int, host: int, size: int, stream: int) -> None:
@@ -70,13 +82,41 @@ def download(host: int, device: int, size: int, stream: int) -> None:
         _checked(cuda.cuMemcpyDtoHAsync(host, device, size, stream))
 
 
+def copy(target: int, source: int, size: int, stream: int) -> None:
+    """Copy from one place on the GPU to another."""
+    if size:
+        _checked(cuda.cuMemcpyDtoDAsync(target, source, size, stream))
+
+
+class Card:
+    """A card's primary context, which TensorRT, ONNX Runtime and PyTorch use as well."""
+
+    def __init__(self, index: int = 0) -> None:
+        _checked(cuda.cuInit(0))
+        self.index, self._card = index, _checked(cuda.cuDeviceGet(index))
+        self._context = _checked(cuda.cuDevicePrimaryCtxRetain(self._card))
+
+    def use(self) -> None:
+        """Make it this thread's card for good, as a child process may."""
+        _checked(cuda.cuCtxSetCurrent(self._context))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Make it this thread's card, and afterwards give the caller's back."""
+        _checked(cuda.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            cuda.cuCtxPopCurrent()
+
+    def close(self) -> None:
+        cuda.cuDevicePrimaryCtxRelease(self._card)
+
+
 class Stream:
-    """A stream in the first visible card's primary context, which TensorRT and ONNX Runtime use as well."""
+    """A stream on the card that is in use."""
 
     def __init__(self) -> None:
-        _checked(cuda.cuInit(0))
-        card = _checked(cuda.cuDeviceGet(0))
-        _checked(cuda.cuCtxSetCurrent(_checked(cuda.cuDevicePrimaryCtxRetain(card))))
         self._stream = _checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         self.handle = int(self._stream)
 
@@ -94,6 +134,9 @@ class Stream:
 
     def wait(self) -> None:
         _checked(cuda.cuStreamSynchronize(self._stream))
+
+    def close(self) -> None:
+        cuda.cuStreamDestroy(self._stream)
 
     def capture(self, enqueue: Enqueue) -> Enqueue | None:
         """The same work as a CUDA graph, or None if it cannot be captured, as with sizes that depend on data."""

@@ -3,29 +3,29 @@
 Each `time_*` function runs in a child process, which frees the GPU's memory as it ends.
 """
 
-import math
+import ctypes
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trtready.backends.child import LibraryError
 from trtready.backends.machine import Product
 from trtready.backends.onnxruntime import nodes_on_cpu, open_session
-from trtready.backends.tensorrt.compat import RENAMED
-from trtready.backends.tensorrt.engine import Feed, LoadedEngine
+from trtready.backends.placed import Placed
+from trtready.backends.tensorrt.compat import RENAMED, Library
 from trtready.backends.tensorrt.layers import kernels_in
-from trtready.errors import OutOfMemory
+from trtready.backends.tensorrt.loaded import Feed, LoadedEngine
 from trtready.options import Options
 from trtready.report.timing import LayerTime
 from trtready.serialised import SerialisedModel
 
 if TYPE_CHECKING:
     from trtready.backends.cuda import Enqueue, Stream
+    from trtready.backends.tensorrt.execution import Execution
 
 _ONNX_BFLOAT16 = 16
 
@@ -88,22 +88,24 @@ class _Harness:
         from trtready.backends import cuda
 
         self.cuda = cuda
-        self.stream = cuda.Stream()
+        cuda.Card().use()
+        self.stream, self._buffers = cuda.Stream(), cuda.Buffers()
         self._free_mib = cuda.free_mib()
         self._uploads: list[tuple[int, int, int]] = []
         self._downloads: list[tuple[int, int, int]] = []
 
-    def add_input(self, content: bytes) -> int:
-        """Put an input on the GPU, and return its address."""
-        size = len(content)
-        device, host = self.cuda.on_device(size), self.cuda.pinned(size, content)
+    def add_input(self, array: np.ndarray) -> Placed:
+        """Put an input on the GPU."""
+        size, name = array.nbytes, ("input", len(self._uploads))
+        device, host = self._buffers.get(name, size), self._buffers.get(name, size, on_host=True)
+        ctypes.memmove(host, array.tobytes(), size)
         self.cuda.upload(device, host, size, self.stream.handle)
         self.stream.wait()
         self._uploads.append((device, host, size))
-        return device
+        return Placed(device, array.shape, array.dtype)
 
     def add_output(self, device: int, size: int) -> None:
-        self._downloads.append((self.cuda.pinned(size), device, size))
+        self._downloads.append((self._buffers.get(("output", len(self._downloads)), size, on_host=True), device, size))
 
     def time(self, enqueue: "Enqueue", method: Method) -> Samples:
         """Time the work alone, and then for a quarter as long with the copies."""
@@ -122,98 +124,33 @@ class _Harness:
         return samples
 
 
-class _BoundEngine:
-    """An execution context whose inputs and outputs all have their buffers. It has run once."""
+def _bound(target: Product, path: Path, options: Options, feed: Feed, harness: _Harness) -> "Execution":
+    """Return the engine with a buffer for each input and output. It has run once."""
+    from trtready.backends.tensorrt.execution import Execution
 
-    def __init__(self, loaded: LoadedEngine, feed: Feed, harness: _Harness) -> None:
-        self._loaded = loaded
-        self._harness = harness
-        self._allocator = _allocator(loaded.library.trt, harness.cuda.on_device)
-        self.context = loaded.new_context()
-        profile = loaded.interface.profile_for(feed)
-        self._require(self.context.set_optimization_profile_async(profile, harness.stream.handle))
-        addresses = {own: self._bind_input(name, feed[name]) for name, own in loaded.inputs.items()}
-        self.sized_by_data = [name for name in loaded.outputs if -1 in self.context.get_tensor_shape(name)]
-        """The outputs whose size is known only after a run."""
-        for name in loaded.outputs:
-            self._bind_output(name, addresses)
-        self.enqueue(harness.stream.handle)
-        harness.stream.wait()
-        for name in self.sized_by_data:
-            harness.add_output(self._allocator.addresses.get(name, 0), self._bytes(name, self._allocator.shapes[name]))
-
-    def enqueue(self, stream: int) -> None:
-        self._require(self.context.execute_async_v3(stream))
-
-    def _bind_input(self, name: str, value: np.ndarray) -> int:
-        own = self._loaded.inputs[name]
-        content = self._loaded.raw(name, value).tobytes()
-        if self._loaded.engine.is_shape_inference_io(own):
-            address: int = self._harness.cuda.pinned(len(content), content)
-        else:
-            address = self._harness.add_input(content)
-        self._require(self.context.set_input_shape(own, value.shape))
-        self._require(self.context.set_tensor_address(own, address))
-        return address
-
-    def _bind_output(self, name: str, input_addresses: dict[str, int]) -> None:
-        if name in self.sized_by_data:
-            self._require(self.context.set_output_allocator(name, self._allocator))
-            return
-        library, engine = self._loaded.library, self._loaded.engine
-        size = self._bytes(name, list(self.context.get_tensor_shape(name)))
-        if engine.get_tensor_location(name) == library.trt.TensorLocation.HOST:
-            address = self._harness.cuda.pinned(size)
-        else:
-            aliased = library.aliased_input(engine, name)
-            address = input_addresses[aliased] if aliased else self._harness.cuda.on_device(size)
-            self._harness.add_output(address, size)
-        self._require(self.context.set_tensor_address(name, address))
-
-    def _bytes(self, output: str, shape: list[int]) -> int:
-        return math.prod(shape) * np.dtype(self._loaded.outputs[output]).itemsize
-
-    def _require(self, succeeded: bool) -> None:
-        if not succeeded:
-            raise self._allocator.failure or LibraryError(self._loaded.why_it_failed())
-
-
-def _allocator(trt: Any, allocate: Callable[[int], int]) -> Any:
-    """An allocator for outputs whose size depends on the data. It keeps a buffer for as long as it is large enough."""
-
-    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
-        def __init__(self) -> None:
-            super().__init__()
-            self.addresses: dict[str, int] = {}
-            self.shapes: dict[str, list[int]] = {}
-            self.failure: OutOfMemory | None = None  # TensorRT swallows what a callback raises.
-            self._sizes: dict[str, int] = {}
-
-        def reallocate_output_async(self, name: str, memory: Any, size: int, alignment: int, stream: Any) -> int:
-            if size > self._sizes.get(name, -1):
-                try:
-                    self.addresses[name] = allocate(size)
-                except OutOfMemory as error:
-                    self.failure = error
-                    return 0
-                self._sizes[name] = size
-            return self.addresses[name]
-
-        def notify_shape(self, name: str, shape: Any) -> None:
-            self.shapes[name] = list(shape)
-
-    return Allocator()
+    loaded = LoadedEngine(Library(target, options.plugin), path, options.version_compatible)
+    execution = Execution(loaded, harness.stream, waits_for_kernels=True)
+    given = loaded.interface.named(feed)
+    arrays = {name: np.asarray(given[name], kind) for name, kind in loaded.interface.types.items()}
+    execution.bind(
+        {name: array if name in execution.shape_inputs else harness.add_input(array) for name, array in arrays.items()}
+    )
+    execution.enqueue(harness.stream.handle)
+    harness.stream.wait()
+    for output in execution.outputs().values():
+        if not output.on_host:
+            harness.add_output(output.address, output.nbytes)
+    return execution
 
 
 def time_engine(target: Product, path: Path, options: Options, feed: Feed, method: Method) -> Samples:
     """Time an engine, as a CUDA graph where it can be captured."""
     harness = _Harness()
-    loaded = LoadedEngine(target, path, options)
-    bound = _BoundEngine(loaded, loaded.interface.named(feed), harness)
-    graph = None
-    if not bound.sized_by_data and loaded.library.can_capture(bound.context, harness.stream.handle):
+    bound = _bound(target, path, options, feed, harness)
+    library, graph = bound.loaded.library, None
+    if not bound.sized_by_data and library.can_capture(bound.context, harness.stream.handle):
         graph = harness.stream.capture(bound.enqueue)
-    loaded.library.take_errors()  # A capture that failed is no fault.
+    library.take_errors()  # A capture that failed is no fault.
     samples = harness.time(graph or bound.enqueue, method)
     samples.cuda_graph = graph is not None
     return samples
@@ -222,8 +159,8 @@ def time_engine(target: Product, path: Path, options: Options, feed: Feed, metho
 def time_layers(target: Product, path: Path, options: Options, feed: Feed, method: Method) -> list[LayerTime]:
     """Return each layer's mean time in a run. The profiler waits for every layer, so this is a pass of its own."""
     harness = _Harness()
-    loaded = LoadedEngine(target, path, options)
-    bound = _BoundEngine(loaded, loaded.interface.named(feed), harness)
+    bound = _bound(target, path, options, feed, harness)
+    loaded = bound.loaded
     _repeat(bound.enqueue, harness.stream, method.warm_up, 1, time.perf_counter)
     totals: dict[str, float] = {}
 
@@ -248,7 +185,7 @@ def time_cuda_provider(model: SerialisedModel, tf32: bool, feed: Feed, method: M
         # A model's own input `__x`, beside an output `x`, looks to an engine like an input `x` that was renamed.
         array = feed[entry.name if entry.name in feed else entry.name.removeprefix(RENAMED)]
         kind = _ONNX_BFLOAT16 if array.dtype.name == "bfloat16" else array.dtype.type
-        binding.bind_input(entry.name, "cuda", 0, kind, list(array.shape), harness.add_input(array.tobytes()))
+        binding.bind_input(entry.name, "cuda", 0, kind, list(array.shape), harness.add_input(array).address)
     for entry in session.get_outputs():
         binding.bind_output(entry.name, "cuda", 0)
     # The first run allocates the outputs, and the binding keeps them for every later one.

@@ -9,7 +9,7 @@ from trtready.backends import timing
 from trtready.backends.child import Child, ChildError
 from trtready.backends.machine import Machine, Product, on_device
 from trtready.backends.onnxruntime import RunError, Runtime
-from trtready.backends.tensorrt.engine import Feed
+from trtready.backends.tensorrt.loaded import Feed
 from trtready.benchmark.statistics import point, summarise
 from trtready.errors import MachineError, OutOfMemory
 from trtready.options import Options

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trtready.backends.tensorrt.engine import Feed
+from trtready.backends.tensorrt.loaded import Feed
 from trtready.backends.timing import Samples
 from trtready.report.timing import Point, Timing
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trtready.backends.tensorrt.engine import Feed, Interface
+from trtready.backends.tensorrt.loaded import Feed, Interface
 from trtready.errors import InputError, choices
 from trtready.profiles.request import Shapes, parse_shapes
 from trtready.report.findings import ShapeRange

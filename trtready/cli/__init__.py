@@ -17,7 +17,8 @@ from trtready.errors import NO_ROOM, TrtreadyError, internal_fault
 from trtready.render.text import plain
 from trtready.version import __version__
 
-COMMANDS = ("prepare", "check", "verify", "bench", "build-all", "cache", "rules", "doctor")
+COMMANDS = ("prepare", "check", "verify", "run", "bench", "build-all", "cache", "rules", "doctor")
+_MODULES = {"run": "run_engine", "build-all": "build_all"}
 _INTERRUPTED = 130
 _ECHO_SECONDS = 0.5
 
@@ -42,7 +43,7 @@ class _Commands(click.Group):
             raise click.UsageError(f"name a command first, as in `trtready prepare {cmd_name}`")
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
+        command: click.Command = importlib.import_module(f"{__name__}.{_MODULES.get(cmd_name, cmd_name)}").command
         return command
 
 

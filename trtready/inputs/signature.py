@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from trtready.errors import InputError
-from trtready.graph import Claim
+from trtready.graph import Claim, dtypes
 from trtready.graph.dtypes import Array
 from trtready.report.findings import Profile, ShapeRange
 
@@ -25,6 +27,17 @@ class Signature:
     fixed: Mapping[str, Array] = field(default_factory=dict)
     """The values that the user has set."""
     metadata: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of_engine(cls, types: Mapping[str, str], profiles: Sequence[Profile]) -> "Signature":
+        """`types` has NumPy's name for each input's type."""
+        wanted = {}
+        for name, kind in types.items():
+            ranges = [profile[name] for profile in profiles]
+            sizes = zip(*(end for entry in ranges for end in (entry.min, entry.max)), strict=True)
+            shape = None if ranges[0].values else tuple(each[0] if len(set(each)) == 1 else None for each in sizes)
+            wanted[name] = Claim(dtypes.from_numpy(np.dtype(kind)), shape)
+        return cls(wanted, profiles=lambda: profiles)
 
     def sizes_of(self, name: str) -> ShapeRange:
         """Return an input's range in the first profile, or its static shape."""

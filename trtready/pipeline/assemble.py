@@ -66,6 +66,7 @@ class Run:
     files: Sequence[str] = ()
     hashes: Mapping[str, str] = field(default_factory=dict)
     trtexec: str = ""
+    provider_options: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
 
 
@@ -91,6 +92,7 @@ def assemble(run: Run, result: Result) -> Report:
         engine=result.product_of("build", known.engine) if status == "ready" else None,
         benchmark=result.product_of("benchmark"),
         trtexec=run.trtexec,
+        provider_options=dict(run.provider_options),
         options=dict(run.options),
         versions=dict(run.versions) | known.versions,
         hashes=dict(sorted(run.hashes.items())),

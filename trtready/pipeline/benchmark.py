@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from trtready.backends.tensorrt.engine import EngineRunner, Interface
+from trtready.backends.tensorrt.engine import EngineRunner
+from trtready.backends.tensorrt.loaded import Interface
 from trtready.benchmark import NotTimed, benchmark_cpu, benchmark_engine
 from trtready.benchmark.sweep import feed_like, step_feeds
 from trtready.checks.runnable import fit

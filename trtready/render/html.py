@@ -1,5 +1,6 @@
 """`report.html`: one file with no scripts, which works offline. Long lists are cut: `report.json` has them whole."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -325,6 +326,9 @@ def latency(benchmark: Benchmark) -> Iterator[Markup]:
 
 def _rebuild(report: Report) -> Iterator[Markup]:
     yield tag("pre", plain(report.trtexec, 20_000))
+    if report.provider_options:
+        yield tag("p", "The options for ONNX Runtime's TensorRT provider, on a model prepared with --target tensorrt:")
+        yield tag("pre", plain(json.dumps(report.provider_options), 20_000))
     yield tag("p", ", ".join(f"{name} {version}" for name, version in report.versions.items()), class_="soft")
     facts = [*((f"option {name}", str(value)) for name, value in report.options.items()), *report.hashes.items()]
     if facts:

@@ -178,6 +178,7 @@ def _next(report: Report) -> Iterator[str]:
         yield f"On a machine with a GPU: trtready verify {folder}"
     elif report.status == "ready":
         yield f"trtready bench {folder}"
+        yield f"In Python: trtready.Engine({report.folder!r}).run(inputs)"
     elif report.status == "prepared":
         model = shlex.quote(str(Path(report.folder, "model.onnx")))
         ranges = "".join(f" {line}" for line in _profile(report) if line.startswith("--"))

@@ -61,6 +61,7 @@ class Report:
     engine: Engine | None = None
     benchmark: Benchmark | None = None
     trtexec: str = ""
+    provider_options: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=lambda: {"trtready": __version__})
     hashes: dict[str, str] = field(default_factory=dict)

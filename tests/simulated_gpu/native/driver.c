@@ -19,6 +19,9 @@ __attribute__((constructor)) static void read_card(void) {
 
 // Devices and contexts
 
+// What a process holds, for tests that look for leaks. `simulated_allocations` only ever grows.
+int simulated_retains, simulated_streams, simulated_blocks, simulated_allocations;
+
 static int initialized;
 static __thread void *current_context;
 
@@ -78,6 +81,7 @@ int cuDeviceTotalMem_v2(size_t *total, int device) {
 
 int cuDevicePrimaryCtxRetain(void **context, int device) {
     *context = &card;
+    simulated_retains++;
     return initialized ? SUCCESS : NOT_INITIALIZED;
 }
 
@@ -91,9 +95,26 @@ int cuCtxGetCurrent(void **context) {
     return SUCCESS;
 }
 
-int cuCtxPushCurrent_v2(void *context) { return cuCtxSetCurrent(context); }
-int cuCtxPopCurrent_v2(void **context) { return SUCCESS; }
-int cuDevicePrimaryCtxRelease_v2(int device) { return SUCCESS; }
+enum { MOST_PUSHED = 16 };
+static __thread void *pushed[MOST_PUSHED];
+static __thread int pushes;
+
+int cuCtxPushCurrent_v2(void *context) {
+    if (pushes == MOST_PUSHED) return INVALID_CONTEXT;
+    pushed[pushes++] = current_context;
+    return cuCtxSetCurrent(context);
+}
+
+int cuCtxPopCurrent_v2(void **context) {
+    if (context) *context = current_context;
+    return pushes ? cuCtxSetCurrent(pushed[--pushes]) : INVALID_CONTEXT;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int device) {
+    simulated_retains--;
+    return SUCCESS;
+}
+
 int cuTensorMapEncodeTiled(void) { return SUCCESS; }
 
 int cuGetErrorString(int error, const char **text) {
@@ -160,11 +181,13 @@ int cuStreamCreate(Stream **stream, unsigned flags) {
     TRY(in_context());
     *stream = malloc(sizeof(Stream));
     (*stream)->tag = STREAM_TAG;
+    simulated_streams++;
     return SUCCESS;
 }
 
 int cuStreamDestroy_v2(Stream *stream) {
     stream->tag = 0;
+    simulated_streams--;
     return SUCCESS;
 }
 
@@ -263,6 +286,8 @@ int simulated_allocate(void **address, size_t size, int on_device) {
     pthread_mutex_lock(&blocks_lock);
     *block = (Block){memset(*address, 0, size), size, on_device, blocks};
     blocks = block;
+    simulated_blocks++;
+    simulated_allocations++;
     if (on_device) bytes_in_use += size;
     pthread_mutex_unlock(&blocks_lock);
     return SUCCESS;
@@ -273,7 +298,7 @@ int cuMemFree_v2(void *address) {
     Block **link = &blocks;
     while (*link && (*link)->start != address) link = &(*link)->next;
     Block *block = *link;
-    if (block) *link = block->next;
+    if (block) *link = block->next, simulated_blocks--;
     if (block && block->on_device) bytes_in_use -= block->size;
     pthread_mutex_unlock(&blocks_lock);
     if (!block) return address ? INVALID_VALUE : SUCCESS;

@@ -1,7 +1,7 @@
 """The calls into TensorRT's Python bindings that differ between TensorRT 10, TensorRT 11 and TensorRT for RTX.
 
 Layer attributes that only some releases have are marked in `readback/snapshot.py`. Which product is installed, and
-which cards it supports, is in `backends/machine.py`. A `Library` is made only in a child process.
+which cards it supports, is in `backends/machine.py`. Only `trtready.Engine` makes a `Library` outside a child.
 """
 
 import contextlib
@@ -59,7 +59,6 @@ class Library:
         self.errors: list[str] = []
         self.remarks: list[str] = []
         """The verbose messages that describe an engine."""
-        self._runtime_configs: list[Any] = []  # A context does not own its config, which must outlive it.
         lines, errors, remarks = self.lines, self.errors, self.remarks
 
         class Logger(trt.ILogger):  # type: ignore[name-defined,misc]
@@ -74,9 +73,9 @@ class Library:
         self.logger = Logger()
         trt.init_libnvinfer_plugins(self.logger, "")
         for path in plugins:
-            self._load_plugin(Path(path).resolve())
+            self.load_plugin(Path(path).resolve())
 
-    def _load_plugin(self, path: Path) -> None:
+    def load_plugin(self, path: Path) -> None:
         """Load a plugin library. Older ones register themselves as they load, and newer ones export creators."""
         try:
             loaded = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
@@ -84,6 +83,11 @@ class Library:
             raise InputError(f"--plugin {path.name} does not load: {error}") from None
         if hasattr(loaded, "getCreators") or hasattr(loaded, "getPluginCreators"):
             self.trt.get_plugin_registry().load_library(str(path))
+
+    def forget_log(self) -> None:
+        """Empty the log, which would grow without end in a long-lived program."""
+        for messages in (self.lines, self.errors, self.remarks):
+            messages.clear()
 
     def take_errors(self) -> list[str]:
         """The errors logged since the last call."""
@@ -154,9 +158,22 @@ class Library:
             runtime.engine_host_code_allowed = True
         return runtime
 
-    def new_context(self, engine: Any) -> Any:
-        """An execution context, or None. It leaves out the detailed NVTX ranges, which slow down each launch."""
-        context = self._create_context(engine)
+    def new_runtime_config(self, engine: Any) -> Any:
+        """What tells RTX to compile its kernels for a new shape at once, and not while general ones stand in."""
+        if self.target != "rtx":
+            return None
+        runtime_config = engine.create_runtime_config()
+        at_once = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        runtime_config.dynamic_shapes_kernel_specialization_strategy = at_once
+        return runtime_config
+
+    def new_context(self, engine: Any, runtime_config: Any) -> Any:
+        """An execution context, or None. It leaves out the detailed NVTX ranges, which slow down each launch.
+
+        A context does not own its config, which must outlive it.
+        """
+        is_plain = runtime_config is None
+        context = engine.create_execution_context() if is_plain else engine.create_execution_context(runtime_config)
         if context is not None and engine.profiling_verbosity == self.trt.ProfilingVerbosity.DETAILED:
             context.nvtx_verbosity = self.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
         return context
@@ -165,16 +182,6 @@ class Library:
         """A loaded engine's layer list, in the format in which the builder logs it."""
         inspector = engine.create_engine_inspector()
         return str(inspector.get_engine_information(self.trt.LayerInformationFormat.ONELINE))
-
-    def _create_context(self, engine: Any) -> Any:
-        """RTX is told to compile kernels for a new shape at once, not later."""
-        if self.target != "rtx":
-            return engine.create_execution_context()
-        runtime_config = engine.create_runtime_config()
-        at_once = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
-        runtime_config.dynamic_shapes_kernel_specialization_strategy = at_once
-        self._runtime_configs.append(runtime_config)
-        return engine.create_execution_context(runtime_config)
 
     def can_capture(self, context: Any, stream: int) -> bool:
         """Whether to try capturing a CUDA graph. Classic TensorRT cannot be asked, so it is always tried."""

@@ -1,73 +1,20 @@
 """Run a built engine on the GPU, through Polygraphy's runner, in a child process."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import ml_dtypes  # noqa: F401 - It teaches NumPy the name "bfloat16".
 import numpy as np
-from numpy.typing import NDArray
 
 from trtready.backends.child import Child, ChildError, LibraryError, Service
-from trtready.backends.child_errors import raise_if_machine_fault
 from trtready.backends.closable import Closable
 from trtready.backends.machine import Product, on_device, out_of_gpu_memory
-from trtready.backends.tensorrt.compat import RENAMED, Library, polygraphy_environment, type_name
-from trtready.backends.tensorrt.faults import clean
-from trtready.errors import InputError, MachineError, OutOfMemory
+from trtready.backends.tensorrt.compat import Library, polygraphy_environment
+from trtready.backends.tensorrt.loaded import Feed, Interface, LoadedEngine, does_not_load
+from trtready.errors import OutOfMemory
 from trtready.options import Options
-from trtready.report import TITLES
-from trtready.report.findings import Profile, ShapeRange
-
-Feed = dict[str, NDArray[Any]]
-T = TypeVar("T")
 
 _CUDA_ERROR_MEMORY_ALLOCATION = 2
-
-
-class EngineDoesNotLoad(MachineError):
-    """The installed TensorRT refuses the engine on this GPU."""
-
-
-@dataclass
-class Interface:
-    """An engine's inputs, under the names that they have in the model."""
-
-    types: dict[str, str]
-    """NumPy's name for each input's type."""
-    shapes: dict[str, list[int]]
-    """A dynamic dimension is -1."""
-    profiles: list[Profile]
-    """Each has a range for every input, static ones too."""
-    renamed: dict[str, str] = field(default_factory=dict)
-    """The model's name for each input that the engine calls otherwise, because an output has the same name."""
-
-    def named(self, by_input: Mapping[str, T]) -> dict[str, T]:
-        """The same entries, with the engine's own names replaced by the model's."""
-        return {self.renamed.get(name, name): value for name, value in by_input.items()}
-
-    def profile_for(self, feed: Feed) -> int:
-        """The index of the first profile that admits the feed."""
-        if missing := [name for name in self.types if name not in feed]:
-            raise InputError(f"the engine has an input {missing[0]!r}, and no value was given for it")
-        reasons = []
-        for index, profile in enumerate(self.profiles):
-            misfits = [misfit for name in profile if (misfit := _misfit(name, feed[name], profile[name]))]
-            if not misfits:
-                return index
-            reasons.append(misfits[0])
-        raise InputError(f"outside the engine's profile: {'; '.join(reasons)}")
-
-
-def _misfit(name: str, value: NDArray[Any], ranges: ShapeRange) -> str | None:
-    """Why an input lies outside its range, if it does."""
-    given = value.ravel().tolist() if ranges.values else list(value.shape)
-    bounds = zip(ranges.min, given, ranges.max, strict=True)
-    if len(given) == len(ranges.min) and all(low <= size <= high for low, size, high in bounds):
-        return None
-    return f"{name!r} is {given}, and may be {ranges.min} to {ranges.max}"
 
 
 class EngineRunner(Closable):
@@ -86,7 +33,7 @@ class EngineRunner(Closable):
             try:
                 self.interface = child.call(_open, target, path, options)
             except ChildError as error:
-                raise _does_not_load(target, str(error)) from None
+                raise does_not_load(target, str(error)) from None
 
         environment = on_device(options.device) | polygraphy_environment(target)
         self._service = Service(options.timeout, environment=environment, setup=load)
@@ -107,81 +54,6 @@ class EngineRunner(Closable):
         self._service.close()
 
 
-def _does_not_load(target: Product, reason: str) -> EngineDoesNotLoad:
-    return EngineDoesNotLoad(
-        f"the engine does not load in {TITLES[target]} on this GPU ({reason}): "
-        "build it here with `trtready prepare`, or run `trtready doctor`"
-    )
-
-
-class LoadedEngine:
-    """A deserialised engine, in the child."""
-
-    def __init__(self, target: Product, path: Path, options: Options) -> None:
-        self.library = Library(target, options.plugin)
-        try:
-            plan = path.read_bytes()
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from None
-        self._runtime = self.library.new_runtime(trusted=options.version_compatible)
-        self.engine = self._runtime.deserialize_cuda_engine(plan)
-        if self.engine is None:
-            raise _does_not_load(target, self.why_it_failed())
-        names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
-        inputs = [name for name in names if self.engine.get_tensor_mode(name) == self.library.trt.TensorIOMode.INPUT]
-        self.outputs = {name: self._type(name) for name in names if name not in inputs}
-        """NumPy's name for each output's type."""
-        renamed = {RENAMED + name: name for name in self.outputs if RENAMED + name in inputs}
-        self.inputs = {renamed.get(name, name): name for name in inputs}
-        """The engine's name for each input of the model."""
-        self.interface = Interface(
-            {name: self._type(own) for name, own in self.inputs.items()},
-            {name: list(self.engine.get_tensor_shape(own)) for name, own in self.inputs.items()},
-            [self._profile(index) for index in range(self.engine.num_optimization_profiles)],
-            renamed,
-        )
-
-    def why_it_failed(self, otherwise: str = "TensorRT gave no reason") -> str:
-        """The first error that TensorRT has logged. Raises `OutOfMemory` if any of them says that memory ran out."""
-        errors = self.library.take_errors()
-        for error in errors:
-            try:
-                raise_if_machine_fault(error)
-            except OutOfMemory:
-                raise out_of_gpu_memory(clean(error)) from None
-        return clean(errors[0]) if errors else otherwise
-
-    def new_context(self) -> Any:
-        context = self.library.new_context(self.engine)
-        if context is None:
-            raise _does_not_load(self.library.target, self.why_it_failed())
-        return context
-
-    def raw(self, name: str, value: NDArray[Any]) -> NDArray[np.uint8]:
-        """An input's bytes, in the engine's own type."""
-        return np.ascontiguousarray(value, self.interface.types[name]).reshape(-1).view(np.uint8)
-
-    def _type(self, name: str) -> str:
-        kind = type_name(self.engine.get_tensor_dtype(name))
-        if kind in ("int4", "float4_e2m1fn"):
-            raise MachineError(f"{name!r} has the packed type {kind}, which trtready cannot pass to an engine")
-        return kind
-
-    def _profile(self, index: int) -> Profile:
-        return {name: self._range(own, index) for name, own in self.inputs.items()}
-
-    def _range(self, name: str, profile: int) -> ShapeRange:
-        if self.engine.is_shape_inference_io(name):
-            # The bindings name these two parameters the wrong way round.
-            low, best, high = map(list, self.engine.get_tensor_profile_values(profile, name))
-            return ShapeRange(low, best, high, values=True)
-        shape = list(self.engine.get_tensor_shape(name))
-        if -1 not in shape:
-            return ShapeRange(shape, shape, shape)
-        low, best, high = map(list, self.engine.get_tensor_profile_shape(name, profile))
-        return ShapeRange(low, best, high)
-
-
 class _State:
     """What the child keeps between calls."""
 
@@ -190,7 +62,7 @@ class _State:
 
 
 def _open(target: Product, path: Path, options: Options) -> Interface:
-    _State.loaded = LoadedEngine(target, path, options)
+    _State.loaded = LoadedEngine(Library(target, options.plugin), path, options.version_compatible)
     return _State.loaded.interface
 
 
