@@ -60,6 +60,19 @@ def test_other_forms_are_left_alone(spelling):
     assert after is before
 
 
+def test_beside_a_profile_for_prompts_it_is_a_trade():
+    """The length comes from a Shape, as in exports, and is known not to be 0 though the cache may be empty."""
+    body = """new = Relu(x); present = Concat<axis=2>(past, new); k0 = Identity(present); v0 = Relu(present)
+        length = Shape<start=2>(present); merge = Concat<axis=0>(front, length)"""
+    steps = f"{body}; {REPEAT.format('k')}; {REPEAT.format('v')}; {SWAP}; s = MatMul(q, k); p = Softmax(s); y = MatMul(p, v3)"
+    shapes = {"two": [2], "spread": [1, 1, 4, 1, 1], "front": [2, 8]}
+    inputs = "T[2,8,n,32] q, T[2,2,m,32] past, T[2,2,n,32] x"
+    proto = form(steps, inputs, outputs="T y, T[1] present", **shapes).typed(np.float16)
+    work = prepared(proto, profile=["n=1:8:64,m=0:0:64", "n=1,m=0:64:256"]).work
+    assert sped_up(work, chosen(Options(), trades=False)) is work
+    assert [speedup.rule for speedup in sped_up(work, chosen(Options(), trades=True)).speedups] == ["repeated_heads"]
+
+
 def test_classic_tensorrt_is_not_given_the_operator():
     spelling = GROUPED["scaled"]
     before = prepared(spelling.typed(np.float16), spelling.feeds(), target="tensorrt").work

@@ -154,7 +154,9 @@ class Solver:
         if dims.bounds(dim)[0] > 0:
             return True
         found = dims.symbols_of(dim)
-        return bool(found) and all(s.origin != "data" and s not in self.may_be_empty for s in found)
+        filled = [dims.lifted(s) for s in found if s.origin != "data" and s not in self.may_be_empty]
+        # An empty cache plus new tokens is not empty.
+        return bool(found) and (len(filled) == len(found) or any(dims.at_least(dim, size) for size in filled))
 
     def join_namesakes(self, a: Dim, b: Dim) -> bool:
         """Believe a name that two inputs share, now that their sizes meet. Return whether that taught anything.

@@ -45,8 +45,9 @@ RULES = {
 SPEEDUPS = (
     Speedup(RULES["written_out_softmax"], softmax.softmax_ending_in),
     Speedup(RULES["misspelt_attention"], fusion.misspelling),
-    Speedup(RULES["repeated_heads"], groups.grouped_attention, pays=groups.decodes),
+    Speedup(RULES["repeated_heads"], groups.grouped_attention, pays=groups.only_gains),
     Speedup(RULES["copied_cache"], caches.writes_a_cache, option="in_place_cache"),
+    Speedup(RULES["repeated_heads"], groups.grouped_attention, is_a_trade=True, pays=groups.decodes),
     Speedup(RULES["projection_biases"], biases.biased_projection, is_a_trade=True),
     Speedup(RULES["scanned_mask"], masks.is_chosen_mask, is_a_trade=True),
 )

@@ -57,11 +57,18 @@ def decodes(node: Node, plan: ProfilePlan) -> bool:
     return any(evaluate(node.output.dims[2], high) == 1 for _, _, high in plan.points)
 
 
+def only_gains(node: Node, plan: ProfilePlan) -> bool:
+    """Whether there is nothing to lose. A profile of many queries may take a kernel more than the export's spelling."""
+    only_decodes = all(evaluate(node.output.dims[2], high) == 1 for _, _, high in plan.points)
+    return only_decodes or (bool(node.rules) and decodes(node, plan))
+
+
 @rule("MatMul", kind="rounding")
 def repeated_heads(node: Node, op: Ops) -> Value | None:
     """A decoder copies its whole cache for each head of a group, on every step. The Attention operator does not.
 
-    This is for TensorRT for RTX, in half precision, where a profile has one token for each step.
+    This is for TensorRT for RTX, in half precision, where a profile has one token for each step. If the export spells
+    the attention out and another profile has more tokens, it is a trade, which only `--tune` makes.
     """
     found = grouped_attention(node) if op.settings.target.name == "rtx" else None
     if found is None:
