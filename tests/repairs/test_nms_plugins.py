@@ -7,7 +7,7 @@ import pytest
 import trtready
 from tests.repairs.forms import check
 from tests.repairs.positions import POSITIONS, check_at
-from tests.support import assert_same, model, prepared, run, write
+from tests.support import assert_same, model, normal, prepared, run, write
 from trtready.checks.stand_ins import without_plugins
 from trtready.graph.save import save
 
@@ -179,10 +179,9 @@ def test_a_kept_plugin_has_shapes_and_a_stand_in(name, tmp_path):
         assert (value.dims[1:], value.dtype) == (array.shape[1:], onnx.helper.np_dtype_to_tensor_dtype(array.dtype))
 
 
-@pytest.mark.parametrize("precision", [None, "fp16"])
-def test_a_model_with_a_kept_plugin_is_checked(precision, tmp_path):
+def test_a_model_with_a_kept_plugin_is_checked(tmp_path):
     source, out = write(plugin("TRT.EfficientNMS_TRT", boxes="n,20,4", scores="n,20,3")[0]), tmp_path / "out"
-    report = trtready.prepare(source, output=out, target="tensorrt", build=False, precision=precision)
+    report = trtready.prepare(source, output=out, target="tensorrt", build=False)
     assert report.status == "prepared"
     assert "EfficientNMS_TRT" in [node.op_type for node in onnx.load(out / "model.onnx").graph.node]
 
@@ -193,3 +192,25 @@ def test_a_plugin_that_the_parser_lacks_is_lowered_on_the_retry(tmp_path):
     report = trtready.prepare(source, output=tmp_path / "out", target="rtx", plugin=[library.__file__], benchmark=False)
     assert report.status == "ready"
     assert "nms_plugin" in [repair.rule for repair in report.repairs]
+
+
+@pytest.mark.parametrize("target", ["rtx", "tensorrt"])
+def test_the_layers_before_a_plugin_keep_their_half_precision(target, tmp_path):
+    proto, _ = plugin("TRT.EfficientNMS_TRT", boxes="1,1800,4", scores="1,1800,3", max_output_boxes=20)
+    head = model("(float[1,1800,32] x) => (scores) { z = MatMul(x, w) \n scores = Sigmoid(z) }", w=normal(32, 3) / 4)
+    proto.graph.input[1].CopyFrom(head.graph.input[0])
+    proto.graph.initializer.extend(head.graph.initializer)
+    for node in reversed(head.graph.node):
+        proto.graph.node.insert(0, node)
+    options = {"precision": "fp16", "build": False, "inputs": {"boxes": normal(1, 1800, 4), "x": normal(1, 1800, 32)}}
+    report = trtready.prepare(write(proto), output=tmp_path / "out", target=target, **options)
+    assert report.status == "prepared" and report.precision.half_share == 1
+
+
+@pytest.mark.parametrize("name", ["BatchedNMSDynamic_TRT", "mmdeploy.TRTBatchedNMS"])
+def test_a_classic_release_without_the_plugin(name):
+    proto, expected = plugin(name, boxes="2,20,1,4", scores="2,20,3")
+    result = prepared(proto, target="tensorrt:11.0")
+    assert not result.work.blockers and "NonMaxSuppression" in result.ops
+    feed = {"boxes": normal(2, 20, 1, 4), "scores": normal(2, 20, 3)}
+    assert_same(result.run(feed), expected(**feed))

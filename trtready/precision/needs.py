@@ -9,6 +9,7 @@ import numpy as np
 
 from trtready.graph import Model, Node, Value, dtypes, is_random, schemas
 from trtready.graph.clone import copy_facts
+from trtready.graph.nms_plugins import ROW_COUNTS
 from trtready.graph.operators import MOVERS, QUANTISERS, names
 from trtready.graph.walk import reach
 from trtready.precision import PRODUCTS, benefits_from_half, has_compute_type, is_real, reals
@@ -31,7 +32,7 @@ _EXACT = names(
     "QLinearConv QLinearMatMul STFT"
 )
 _COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
-_BOXES = names("NonMaxSuppression RoiAlign MaxRoiPool")
+_BOXES = names("NonMaxSuppression RoiAlign MaxRoiPool") | set(ROW_COUNTS)
 _COORDINATE_OPERANDS = {"Resize": (1, 2), "GridSample": (1,), "Range": (0, 1, 2), "OneHot": (0, 1), "DeformConv": (2,)}
 _LARGE_OFFSET = 16
 """A guess from detection models: an offset or scale this large, after the last product, places a box."""
@@ -172,7 +173,7 @@ def coordinates(nodes: Sequence[Node]) -> Iterator[Node]:
     seeds: list[Value] = []
     for node in nodes:
         places = [value for index in _COORDINATE_OPERANDS.get(node.op, ()) if (value := node.optional(index))]
-        if node.origin[1] in _BOXES or (node.op == "Cast" and node.output.dtype in dtypes.INTEGERS):
+        if schemas.split(node.origin[1])[1] in _BOXES or (node.op == "Cast" and node.output.dtype in dtypes.INTEGERS):
             places = list(node)
         if places := [value for value in places if is_real(value) and value.tensor is None]:
             seeds += places
