@@ -27,7 +27,7 @@ from trtready.inputs.selection import Selection
 from trtready.options import Options
 from trtready.output.folder import ENGINE, REPORT, check_folder, holds_a_success, publish, route, staging_for
 from trtready.output.repro import write_repro
-from trtready.output.store import digest_of, source_digest
+from trtready.output.store import source_digest
 from trtready.output.triton import deliver, model_name
 from trtready.pipeline.assemble import Result, Run, assemble, describe, graph_outcomes
 from trtready.pipeline.blame import refused_by_tables
@@ -247,9 +247,7 @@ def _hashes(
     is_current = result.status == "ready" or result.cached
     known = context.cache.digests if context.cache and is_current else {}
     pending = dict(given) | {
-        name: context.workers.threads.submit(digest_of, context.staging / name)
-        for name in delivered
-        if name not in known
+        name: context.workers.digest(context.staging / name) for name in delivered if name not in known
     }
     return {name: known[name] for name in delivered if name in known} | {n: d.result() for n, d in pending.items()}
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from trtready.backends import mapped
 from trtready.backends.child import Child, ChildError, ChildTimeout, LibraryError, Service
 from trtready.backends.closable import Closable
 from trtready.serialised import SerialisedModel
@@ -26,7 +27,12 @@ NAMES: dict[Provider, str] = {
     "reference": "onnx.reference",
 }
 
+_MANY_WEIGHTS = 1 << 26
+_NICENESS = 5
+
 _loaded: dict[int, Callable[[Arrays], Arrays]] = {}
+_weights: dict[int, set[mapped.Region]] = {}
+"""Where each large model's weights are mapped. Only those of the one that is running stay in memory."""
 
 
 class RunError(Exception):
@@ -54,7 +60,9 @@ def open_session(
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.fsencode(model.folder))
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        # The file's own order frees each tensor soon. The default may make all constants first.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     providers: list[Any] = [CPU]
@@ -110,7 +118,9 @@ class Runtime(Closable):
     def __init__(self, timeout: float | None = None, device: int = 0) -> None:
         self._device = device
         self._keys = itertools.count()
-        self._service = Service(timeout, preload=(__name__, "onnxruntime"))
+        self._service = Service(
+            timeout, preload=(__name__, "onnxruntime"), setup=lambda child: child.call(_yield_to_the_builder)
+        )
 
     def load(self, model: SerialisedModel, provider: Provider = "cpu") -> Session:
         session = Session(self, next(self._keys), model, provider)
@@ -148,17 +158,33 @@ def _tidy(message: str) -> str:
     return " ".join(message.split())[:400]
 
 
+def _yield_to_the_builder() -> None:
+    """The builder, which runs meanwhile on one core, takes longest. So it comes first."""
+    if hasattr(os, "nice"):
+        os.nice(_NICENESS)
+
+
 def _load(key: int, model: SerialisedModel, provider: Provider, device: int) -> list[str]:
     if provider == "reference":
         _loaded[key] = _evaluator(model)
         return []
+    import onnxruntime
+
+    before = mapped.mapped_files()
     session = open_session(model, provider, device=device)
+    weights = mapped.mapped_files() - before if provider == "cpu" else set()
+    if sum(length for _, length in weights) > _MANY_WEIGHTS:
+        _weights[key] = weights
     names = [output.name for output in session.get_outputs()]
     wanted = {entry.name for entry in session.get_inputs()}
 
+    # Within a run, tensors reuse the arena's pages, since fresh ones can cost more than the arithmetic on them.
+    settings = onnxruntime.RunOptions()
+    settings.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+
     def run(feed: Arrays) -> Arrays:
         given = {name: array for name, array in feed.items() if name in wanted}
-        return dict(zip(names, session.run(None, given), strict=True))
+        return dict(zip(names, session.run(None, given, settings), strict=True))
 
     _loaded[key] = run
     return nodes_on_cpu(session) if provider == "cuda" else []
@@ -190,6 +216,7 @@ def _evaluator(model: SerialisedModel) -> Callable[[Arrays], Arrays]:
 
 def _run(key: int, feed: Arrays) -> Arrays:
     """Return the outputs. A sequence becomes its members, `name[0]` and on, and an empty optional is left out."""
+    mapped.let_go(region for other, regions in _weights.items() if other != key for region in regions)
     flat: Arrays = {}
     for name, result in _loaded[key](feed).items():
         if isinstance(result, list):
@@ -200,4 +227,5 @@ def _run(key: int, feed: Arrays) -> Arrays:
 
 
 def _unload(key: int) -> None:
+    _weights.pop(key, None)
     _loaded.pop(key, None)

@@ -11,8 +11,8 @@ from trtready.graph import dtypes
 from trtready.graph.dtypes import Array
 from trtready.report.findings import OutputError
 
-_ROWS_AT_ONCE = 1 << 22
-"""Logits are turned into distributions in pieces of about this many elements."""
+_AT_ONCE = 1 << 18
+"""Work that needs several copies is done in pieces of about this many elements."""
 
 
 def is_float(array: Array) -> bool:
@@ -75,19 +75,20 @@ def gaps_between(got: Array, want: Array) -> Array:
 def _floats(name: str, got: Array, want: Array, tolerance: Tolerance, slack: Array | None) -> OutputError:
     shape, want = want.shape, as_real(want)
     got = as_real(got).astype(want.dtype, copy=False)
-    gap = gaps_between(got, want)
-    bounds, rtol, atol = bounds_of(name, want, tolerance)
-    error = OutputError(name, True, float(gap.max()), cosine=1.0, rtol=rtol, atol=atol)
-    error.nans, error.infs = int(np.isnan(got).sum()), int(np.isinf(got).sum())
-    if not error.max_abs:
+    error = OutputError(name, True, cosine=1.0)
+    error.nans, error.infs = (int(np.count_nonzero(test(got))) for test in (np.isnan, np.isinf))
+    if np.array_equal(got, want, equal_nan=bool(error.nans)):
         return error
+    bounds, error.rtol, error.atol = bounds_of(name, want, tolerance)
+    gap = gaps_between(got, want)
+    error.max_abs = float(gap.max())
     own_bounds, bounds = bounds, bounds if slack is None else np.maximum(bounds, slack)
     ratios = np.divide(gap, bounds, where=gap > 0, out=np.zeros_like(gap))
     kept = ordinary(want)
-    error.outside = float((ratios > 1).mean())
+    error.outside = np.count_nonzero(ratios > 1) / ratios.size
     error.worst = _place(ratios.reshape(shape))
-    error.max_rel = float((gap / np.maximum(np.where(kept, np.abs(want), 0), atol or np.finfo("f").tiny)).max())
-    error.cosine = cosine(got[kept], want[kept])
+    error.max_rel = _largest_relative(gap, want, kept, error.atol or float(np.finfo("f").tiny))
+    error.cosine = cosine(got, want) if kept.all() else cosine(got[kept], want[kept])
     error.passed = not error.outside
     if tolerance.is_given(name):
         return error
@@ -101,6 +102,11 @@ def _floats(name: str, got: Array, want: Array, tolerance: Tolerance, slack: Arr
     if fault:
         error.passed, error.note = False, fault
     return error
+
+
+def _largest_relative(gap: Array, want: Array, kept: Array, least: float) -> float:
+    pieces = zip(*(np.array_split(a.reshape(-1), a.size // _AT_ONCE + 1) for a in (gap, want, kept)), strict=True)
+    return float(np.max([(a / np.maximum(np.where(counts, np.abs(b), 0), least)).max() for a, b, counts in pieces]))
 
 
 def _less_slack(got: Array, want: Array, slack: Array) -> Array:
@@ -135,7 +141,7 @@ def _judge_by_meaning(name: str, got: Array, want: Array, bounds: Array, toleran
     rows, chosen, best = np.arange(len(theirs)), ours.argmax(-1), theirs.argmax(-1)
     if (theirs[rows, best] - theirs[rows, chosen] > allowed[rows, best] + allowed[rows, chosen]).any():
         return "the top choice changes, and it was no near tie"
-    step = max(_ROWS_AT_ONCE // theirs.shape[-1], 1)
+    step = max(_AT_ONCE // theirs.shape[-1], 1)
     worst = max(_divergence(ours[at : at + step], theirs[at : at + step]) for at in range(0, len(theirs), step))
     if worst > tolerance.margin**2 * tolerance.bar.most_divergence:
         return f"a row's distribution has a KL divergence of {worst:.2g}"
@@ -156,9 +162,9 @@ def _log_softmax(logits: Array) -> Array:
 
 
 def cosine(got: Array, want: Array) -> float | None:
-    a, b = got.astype("d").reshape(-1), want.astype("d").reshape(-1)
+    a, b = as_real(got), as_real(want)
     with np.errstate(all="ignore"):
-        result = float(a @ b / np.sqrt((a @ a) * (b @ b)))
+        result = float(_dot(a, b) / np.sqrt(_dot(a, a) * _dot(b, b)))
     return min(result, 1.0) if np.isfinite(result) else None
 
 
@@ -172,9 +178,14 @@ def relative_error(got: Array, want: Array) -> float:
         return np.inf
     kept = ordinary(b)
     with np.errstate(all="ignore"):
-        gap = float(np.linalg.norm(a[kept] - b[kept]))
-        result = gap / float(np.linalg.norm(b[kept]) or np.finfo("d").tiny)
+        gap, b = a[kept] - b[kept], b[kept]
+        result = float(np.sqrt(_dot(gap, gap)) / (np.sqrt(_dot(b, b)) or np.finfo("d").tiny))
     return result if np.isfinite(result) else np.inf
+
+
+def _dot(a: Array, b: Array) -> np.float64:
+    """In float64 with no copy, and without BLAS, whose threads would spin while the builder needs the cores."""
+    return np.float64(np.einsum("i,i", a.reshape(-1), b.reshape(-1), dtype=np.float64))
 
 
 def _place(array: Array) -> list[int]:

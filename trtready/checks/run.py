@@ -15,11 +15,12 @@ from trtready.checks.setup import CheckSetup, Trial
 from trtready.checks.tolerance import Tolerance
 from trtready.graph import Model
 from trtready.inputs import Arrays, Feed
+from trtready.inputs.spool import Spool
 from trtready.outcome import Outcome
 from trtready.report.findings import OutputError
 
-_KEPT_BYTES = 1 << 28
-"""The subject's outputs are kept for later checks up to this size in all."""
+_IN_MEMORY, _ON_DISK = 1 << 20, 1 << 27
+"""How many bytes of one run's outputs are kept for later checks, in each place."""
 
 
 @dataclass(frozen=True)
@@ -164,8 +165,8 @@ class _Loop:
 
     def _expected(self, trial: Trial) -> tuple[Runnable, Arrays] | None:
         """Return the reference that runs these inputs and its outputs, or None if there is none."""
-        if trial.outputs is not None:
-            return self._references.preferred(), trial.outputs
+        if (known := trial.outputs) is not None:
+            return self._references.preferred(), known
         try:
             return self._references.run(trial.feed.arrays)
         except RunTimeout:
@@ -231,10 +232,13 @@ class _Loop:
         return (second, meant, found) if found.passed else None
 
     def _keep(self, feed: Feed, outputs: Arrays) -> None:
-        trials = self._findings.trials
-        held = [array for trial in trials for array in (trial.outputs or {}).values()]
-        size = sum(array.nbytes for array in (*held, *outputs.values()))
-        trials.append(Trial(feed, outputs if size <= _KEPT_BYTES else None))
+        """Only the repair check's outputs serve later checks."""
+        size = sum(array.nbytes for array in outputs.values())
+        if self._check.stage != "repair_check" or size > _ON_DISK:
+            self._findings.trials.append(Trial(feed))
+        else:
+            kept = outputs if size <= _IN_MEMORY else Spool.write(self._setup.scratch(), [outputs])
+            self._findings.trials.append(Trial(feed, kept))
 
     def _conclude(self) -> Outcome[Any]:
         evidence = self._evidence

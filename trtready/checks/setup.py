@@ -16,6 +16,7 @@ from trtready.checks.tolerance import Tolerance
 from trtready.graph import Model, dtypes
 from trtready.graph.naming import assign_names
 from trtready.inputs import Arrays, Feed
+from trtready.inputs.spool import Spool
 from trtready.options import Options
 from trtready.progress import Listener, silent
 from trtready.report.coverage import Coverage
@@ -26,10 +27,14 @@ from trtready.serialised import SerialisedModel
 
 @dataclass(frozen=True)
 class Trial:
-    """One set of inputs, with the reference's outputs where they are known and small enough to keep."""
+    """One set of inputs, with the reference's outputs where they are known. Large ones wait on disk."""
 
     feed: Feed
-    outputs: Arrays | None = None
+    kept: Arrays | Spool[Arrays] | None = None
+
+    @property
+    def outputs(self) -> Arrays | None:
+        return next(iter(self.kept)) if isinstance(self.kept, Spool) else self.kept
 
 
 @dataclass(frozen=True)

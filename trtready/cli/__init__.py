@@ -89,6 +89,7 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     """The program's entry point. It ends without taking a large graph apart, and so needs no cycle collector."""
     gc.disable()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, in every process that imports NumPy.
     try:
         _handle_interrupts(_Interrupts.handle)
         _prepare_streams()

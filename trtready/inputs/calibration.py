@@ -1,12 +1,9 @@
 """The calibration samples of a run. They wait on disk, in an order that depends on their contents alone."""
 
 import hashlib
-import pickle
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -14,41 +11,11 @@ from trtready.errors import InputError
 from trtready.graph import dtypes
 from trtready.inputs import Feed
 from trtready.inputs.selection import MOST_READ, Selection
-
-T = TypeVar("T")
+from trtready.inputs.spool import Spool
 
 FEWEST = 4
 """A quarter is held back, and that must be at least one."""
 MOST_HELD_BACK = 64
-
-
-@dataclass(frozen=True)
-class Spool(Generic[T]):
-    """Things that this run has written to a scratch file, to read them one at a time, as often as needed."""
-
-    path: Path
-    offsets: Sequence[int]
-
-    @staticmethod
-    def write(folder: Path, items: Iterable[T]) -> "Spool[T]":
-        offsets = []
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            for item in items:
-                offsets.append(file.tell())
-                pickle.dump(item, file, pickle.HIGHEST_PROTOCOL)
-        return Spool(Path(file.name), offsets)
-
-    def __len__(self) -> int:
-        return len(self.offsets)
-
-    def __iter__(self) -> Iterator[T]:
-        with self.path.open("rb") as file:
-            for offset in self.offsets:
-                file.seek(offset)
-                yield pickle.load(file)
-
-    def first(self, count: int) -> "Spool[T]":
-        return replace(self, offsets=self.offsets[:count])
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from trtready.report.state import Stateful
 from trtready.report.timing import Benchmark
 from trtready.serialised import SerialisedModel
 
+_MOST_CPU_WORK = 2 * 10**9
+
 
 def time_result(context: Context, setup: CheckSetup, has_engine: bool) -> Outcome[Benchmark]:
     if not (has_engine and context.workers.machine.result().gpu):
@@ -70,6 +72,8 @@ def _time_on_cpu(context: Context, setup: CheckSetup) -> Outcome[Benchmark]:
     if not feeds:
         return Outcome("skipped", "the model's tensors are too large to run here", skip="cannot_run")
     feed = min(feeds, key=setup.work_of)
+    if setup.work_of(feed) > _MOST_CPU_WORK:
+        return Outcome("skipped", "a run on the CPU is slow, and says nothing about the engine", skip="not_needed")
     original = serialise(setup.originals.untouched, context.scratch)
     prepared = SerialisedModel.read(context.staging / MODEL)
     try:

@@ -11,7 +11,7 @@ from trtready.checks.samples import Sampler
 from trtready.checks.setup import CheckSetup
 from trtready.checks.steps import Stepper
 from trtready.graph.collector import collector_paused
-from trtready.graph.save import save
+from trtready.graph.save import WEIGHTS_SUFFIX, save
 from trtready.outcome import Outcome
 from trtready.output.folder import ENGINE, MODEL, MODEL_FILES
 from trtready.pipeline.assemble import Result, describe, graph_outcomes
@@ -96,10 +96,13 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result,
     with Build(context, setup.prepared) as build:
         if options.build and not stages.stopped:
             build.start(read_back=stages.is_asked_for("parse_check"))
+            if MODEL + WEIGHTS_SUFFIX in files:  # For the report, and done by the time that the builder is.
+                context.workers.digest(context.staging / (MODEL + WEIGHTS_SUFFIX))
         if not changes:  # The build goes on meanwhile.
             setup = stages.run("repair_check", check_repairs, setup).product or setup
         if build.reads_back_first():
             stages.run("parse_check", check_parse, setup, build.parsed_network)
+            stages.run("benchmark", time_result, context, setup, False)  # There is no GPU, and the builder is busy.
         if build.started and not stages.ended_in("mismatch", "fault") and not stages.found_other_profiles:
             stages.run_anyway("build", build.finish, setup.precision)
         if quantised and stages.passed("build"):
@@ -110,7 +113,9 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result,
     if prepared.blockers and not _overrules_the_tables(stages) and not stages.found_other_profiles:
         stages.outcomes = {name: outcome for name, outcome in stages.outcomes.items() if not outcome.stops_the_run}
         stages.record("repair", refused_by_tables(prepared))
-    timed = stages.run("benchmark", time_result, context, setup, stages.passed("build")).product
+    if "benchmark" not in stages.outcomes or stages.stopped:
+        stages.run("benchmark", time_result, context, setup, stages.passed("build"))
+    timed = stages.outcomes["benchmark"].product
     if quantised and timed and timed.on_gpu:
         stages.run("benchmark", beside_float16, context, quantised, build.profiles, timed)
     if not stages.stopped and (notes := cache_notes(options, setup.prepared)):

@@ -4,10 +4,13 @@ import dataclasses
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from trtready.backends.machine import Machine, Product, probe
 from trtready.options import Options
+from trtready.output.store import digest_of
+from trtready.output.versions import Version, version_of
 
 if TYPE_CHECKING:
     from trtready.backends.onnxruntime import Runtime
@@ -21,6 +24,7 @@ class Workers:
     def __init__(self, target: Product, options: Options) -> None:
         self.target, self._options = target, options
         self._children = ExitStack()
+        self._digests: dict[tuple[Path, Version], Future[str]] = {}
         self.threads = ThreadPoolExecutor(3)
         self.builder_thread = ThreadPoolExecutor(1)
         """Parses and builds, in the order asked. A child that it starts lives only as long as this thread."""
@@ -31,6 +35,13 @@ class Workers:
             _ = self.machine, self.builder
         if self._options.verify:
             _ = self.runtime
+
+    def digest(self, path: Path) -> Future[str]:
+        """Start hashing a file that this run wrote, unless that has been done since it last changed."""
+        key = path, version_of(path)
+        if key not in self._digests:
+            self._digests[key] = self.threads.submit(digest_of, path)
+        return self._digests[key]
 
     @property
     def log(self) -> str:

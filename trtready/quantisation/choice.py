@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from trtready.checks.loss import power_of
 from trtready.checks.setup import CheckSetup
 from trtready.inputs import Feed
-from trtready.inputs.calibration import Spool
+from trtready.inputs.spool import Spool
 from trtready.quantisation.draft import Draft, Unit
 from trtready.quantisation.judge import Judge
 from trtready.quantisation.search import in_order_of_return, sensitivities

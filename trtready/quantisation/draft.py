@@ -10,7 +10,7 @@ from trtready.graph import Model, Node, dtypes
 from trtready.graph.clone import clone
 from trtready.graph.naming import assign_names
 from trtready.inputs import Feed
-from trtready.inputs.calibration import Spool
+from trtready.inputs.spool import Spool
 from trtready.option_values import split_io_precision
 from trtready.precision import TYPES, needs
 from trtready.precision.boundary import chosen_ports

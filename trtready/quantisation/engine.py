@@ -11,7 +11,7 @@ from trtready.checks.runnable import Runnable
 from trtready.checks.setup import CheckSetup
 from trtready.graph import Model
 from trtready.inputs import Feed
-from trtready.inputs.calibration import Spool
+from trtready.inputs.spool import Spool
 from trtready.outcome import Outcome
 from trtready.quantisation.judge import Judge
 from trtready.report.engine import Engine

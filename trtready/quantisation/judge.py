@@ -14,7 +14,7 @@ from trtready.graph import Model
 from trtready.graph.dtypes import HALVES, Array
 from trtready.graph.naming import assign_names
 from trtready.inputs import Arrays, Feed
-from trtready.inputs.calibration import Spool
+from trtready.inputs.spool import Spool
 from trtready.profiles.state import states_of
 from trtready.quantisation.watched import Watch, Watched
 from trtready.report.precision import Loss, Measure

@@ -12,7 +12,7 @@ from trtready.checks.feeds import real_feeds
 from trtready.checks.setup import CheckSetup
 from trtready.graph import Model
 from trtready.inputs import Feed
-from trtready.inputs.calibration import Spool
+from trtready.inputs.spool import Spool
 from trtready.precision import ranges
 from trtready.quantisation.judge import SampleError, run_on
 from trtready.quantisation.layers import Layer

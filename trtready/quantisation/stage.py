@@ -9,7 +9,8 @@ from trtready.checks.setup import CheckSetup, Trial
 from trtready.errors import InputError
 from trtready.graph import Model
 from trtready.graph.naming import assign_names
-from trtready.inputs.calibration import Calibration, Spool
+from trtready.inputs.calibration import Calibration
+from trtready.inputs.spool import Spool
 from trtready.option_values import split_io_precision
 from trtready.outcome import Outcome
 from trtready.precision.boundary import cache_notes

@@ -13,12 +13,9 @@ def milliseconds(value: float | None) -> str:
 
 
 def headline(benchmark: Benchmark) -> str:
-    """The first point, in one line."""
+    """An engine's first point, in one line."""
     point = benchmark.points[0]
-    subject, baseline = point.subject, point.baseline
-    if not benchmark.on_gpu:
-        before = f", and the original {milliseconds(baseline.median)} ms" if baseline else ""
-        return f"on the CPU, not the engine: the prepared model takes {milliseconds(subject.median)} ms{before}"
+    subject = point.subject
     if tokens := _tokens(benchmark):
         return f"{tokens}, on {benchmark.device}"
     against = f", {point.speedup:.2f} times the CUDA provider's speed" if point.speedup else ""

@@ -12,7 +12,7 @@ from trtready.render.engine import engine_lines
 from trtready.render.ranges import range_notes
 from trtready.render.text import counted, plain, size
 from trtready.report import Report
-from trtready.report.findings import Blocker, Repair
+from trtready.report.findings import Blocker, Repair, Stage
 
 _COLOURS = {"ready": "green", "prepared": "cyan", "passed": "green", "skipped": "yellow"}
 _MOST_ROWS = 8
@@ -153,6 +153,8 @@ def _checks(report: Report) -> Iterator[str]:
     for stage in report.stages:
         if stage.name in ("load", "fold", "repair") or stage.skip in ("not_asked", "earlier_failure"):
             continue
+        if stage.name == "benchmark" and not _is_about_the_engine(report, stage):
+            continue
         reason = stage.reason
         if stage.name == "benchmark" and report.benchmark:
             from trtready.render.bench import headline as timed
@@ -161,6 +163,13 @@ def _checks(report: Report) -> Iterator[str]:
         yield f"{STAGE_TITLES[stage.name]} {stage.status}" + (
             f": {reason}" if reason and stage.status != "failed" else ""
         )
+
+
+def _is_about_the_engine(report: Report, benchmark: Stage) -> bool:
+    """A timing on the CPU is only in the report."""
+    return (
+        report.benchmark.on_gpu if report.benchmark else bool(report.engine and report.engine.gpu and benchmark.reason)
+    )
 
 
 def _files(report: Report) -> Iterator[str]:
