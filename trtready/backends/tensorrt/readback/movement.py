@@ -54,7 +54,10 @@ def slice_(op: Writer, layer: Layer) -> str:
         starts = op.ScatterElements([0] * source.rank, axes, starts)
         sizes = op.ScatterElements(op.Shape(x), axes, sizes)
         strides = op.ScatterElements([1] * source.rank, axes, strides)
-    for at, axis in enumerate(axes if isinstance(axes, list) and axes else range(source.rank)):
+    order = list(enumerate(axes if isinstance(axes, list) and axes else range(source.rank)))
+    grows = layer["mode"] != "STRICT_BOUNDS" or isinstance(strides, str) or 0 in strides
+    # A Gather along the last axis copies single elements, so it comes while the tensor is smallest.
+    for at, axis in reversed(order) if grows else order:
         size: Operand = layer.outputs[0].shape[axis]
         start, stride = _element(op, starts, at), _element(op, strides, at)
         if size == -1:

@@ -85,6 +85,7 @@ class _Model:
     def __init__(self, network: Network, shared: Shared) -> None:
         self.shared = shared
         self.regions = find_regions(network)
+        self.places = {tensor: index for index, layer in enumerate(network.layers) for tensor in layer.outputs}
         self.used = {"", *(tensor.name for tensor in network.inputs + network.outputs)}
         self.declared: list[onnx.ValueInfoProto] = []
 
@@ -120,7 +121,8 @@ class _Scope:
             missing = [other for other in inputs if other not in self.home(other).values]
             if missing and tensor not in opened:
                 opened.add(tensor)
-                stack += missing
+                # In the parser's order, so that a large constant is made just before it is read.
+                stack += sorted(missing, key=self.model.places.__getitem__, reverse=True)
             elif missing or (region and layer in region.inside):
                 raise layer.unreadable("it depends on itself, or is used outside its loop or branch")
             elif region is None:
