@@ -1,5 +1,6 @@
 """Run ONNX models on ONNX Runtime or on ONNX's reference evaluator, in a child process."""
 
+import functools
 import itertools
 import os
 import re
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtready.backends import mapped
+from trtready.backends.arena import Arena
 from trtready.backends.child import Child, ChildError, ChildTimeout, LibraryError, Service
 from trtready.backends.closable import Closable
 from trtready.serialised import SerialisedModel
@@ -43,6 +45,9 @@ class RunTimeout(RunError):
     """The runtime took too long."""
 
 
+_arena = functools.cache(Arena)
+
+
 def open_session(
     model: SerialisedModel,
     provider: Provider = "cpu",
@@ -63,6 +68,7 @@ def open_session(
         # The file's own order frees each tensor soon. The default may make all constants first.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = False
+        _arena().join(options)
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     providers: list[Any] = [CPU]
@@ -168,8 +174,6 @@ def _load(key: int, model: SerialisedModel, provider: Provider, device: int) -> 
     if provider == "reference":
         _loaded[key] = _evaluator(model)
         return []
-    import onnxruntime
-
     before = mapped.mapped_files()
     session = open_session(model, provider, device=device)
     weights = mapped.mapped_files() - before if provider == "cpu" else set()
@@ -178,13 +182,9 @@ def _load(key: int, model: SerialisedModel, provider: Provider, device: int) -> 
     names = [output.name for output in session.get_outputs()]
     wanted = {entry.name for entry in session.get_inputs()}
 
-    # Within a run, tensors reuse the arena's pages, since fresh ones can cost more than the arithmetic on them.
-    settings = onnxruntime.RunOptions()
-    settings.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-
     def run(feed: Arrays) -> Arrays:
         given = {name: array for name, array in feed.items() if name in wanted}
-        return dict(zip(names, session.run(None, given, settings), strict=True))
+        return dict(zip(names, session.run(None, given), strict=True))
 
     _loaded[key] = run
     return nodes_on_cpu(session) if provider == "cuda" else []
@@ -217,6 +217,7 @@ def _evaluator(model: SerialisedModel) -> Callable[[Arrays], Arrays]:
 def _run(key: int, feed: Arrays) -> Arrays:
     """Return the outputs. A sequence becomes its members, `name[0]` and on, and an empty optional is left out."""
     mapped.let_go(region for other, regions in _weights.items() if other != key for region in regions)
+    _arena().expect(frozenset(array.shape for array in feed.values()))
     flat: Arrays = {}
     for name, result in _loaded[key](feed).items():
         if isinstance(result, list):
@@ -229,3 +230,4 @@ def _run(key: int, feed: Arrays) -> Arrays:
 def _unload(key: int) -> None:
     _weights.pop(key, None)
     _loaded.pop(key, None)
+    _arena().empty()

@@ -10,7 +10,7 @@ from trtready.options import Options
 CUDA_LIBRARIES = ("cudart", "cublas", "cublasLt", "cufft", "curand", "nvrtc", "cudnn")
 
 # y = Relu(x), serialised, so that a broken onnx package is not blamed on a runtime.
-_MODEL = bytes.fromhex(
+RELU = bytes.fromhex(
     "08083a350a0e0a0178120179220452656c753a001201675a0f0a0178120a0a08080112040a020801"
     "620f0a0179120a0a08080112040a02080142040a001011"
 )
@@ -30,7 +30,7 @@ def build_engine(target: Product, gpu: Gpu | None) -> None:
     network = library.new_network()
     parser = library.trt.OnnxParser(network, library.logger)
     config = library.new_config(Options(), gpu)
-    plan = library.builder.build_serialized_network(network, config) if parser.parse(_MODEL) else None
+    plan = library.builder.build_serialized_network(network, config) if parser.parse(RELU) else None
     if plan is None or (gpu and library.new_runtime(trusted=False).deserialize_cuda_engine(plan) is None):
         raise LibraryError("; ".join(library.take_errors()))
 
@@ -56,7 +56,7 @@ def run_on_provider(provider: str) -> None:
         raise LibraryError("this build of ONNX Runtime does not have it")
     if provider != "CPUExecutionProvider":
         onnxruntime.preload_dlls()
-    session = onnxruntime.InferenceSession(_MODEL, providers=[provider], enable_fallback=False)
+    session = onnxruntime.InferenceSession(RELU, providers=[provider], enable_fallback=False)
     if provider not in session.get_providers():
         raise LibraryError("it is listed, but does not load")
     if session.run(None, {"x": np.array([-1], np.float32)})[0].tolist() != [0]:

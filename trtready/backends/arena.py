@@ -1,0 +1,46 @@
+"""The memory of the models that one child runs on the CPU. Fresh pages can cost more than the arithmetic on them."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from trtready.backends.smoke import RELU
+
+_AS_REQUESTED = 1
+"""The arena grows by what is asked for, and not by doubling."""
+_MOST_SHAPES = 4
+"""Each new set of sizes may add blocks that fit no other, so the arena is emptied after this many."""
+
+
+class Arena:
+    """ONNX Runtime's arena, shared by the sessions that `join` it."""
+
+    def __init__(self) -> None:
+        import onnxruntime
+
+        kind, place = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+        settings = onnxruntime.OrtArenaCfg({"arena_extend_strategy": _AS_REQUESTED})
+        onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", kind, 0, place), settings)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self.join(options)
+        # Only the end of a run can empty an arena, so a model of one node is kept for that.
+        self._session = onnxruntime.InferenceSession(RELU, options, ["CPUExecutionProvider"])
+        self._emptying = onnxruntime.RunOptions()
+        self._emptying.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._shapes: set[Hashable] = set()
+
+    def join(self, session_options: Any) -> None:
+        session_options.add_session_config_entry("session.use_env_allocators", "1")
+
+    def expect(self, shapes: Hashable) -> None:
+        """Get ready for a run on inputs of these shapes."""
+        if shapes not in self._shapes and len(self._shapes) == _MOST_SHAPES:
+            self.empty()
+        self._shapes.add(shapes)
+
+    def empty(self) -> None:
+        """Give the system back all that is not in use."""
+        self._shapes.clear()
+        self._session.run(None, {"x": np.zeros(1, np.float32)}, self._emptying)
