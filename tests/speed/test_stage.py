@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import trtready
-from tests.speed.test_fusion import BIASED, MASK, MASKED, MISSPELT, PLAIN, SCORES, form
+from tests.speed.test_fusion import BIASED, HEADS, MASK, MASKED, MISSPELT, MIX, PLAIN, SCORES, form
 from tests.support import write
 from trtready.backends.tensorrt.builder import Built, EngineBuilder, Fault
 from trtready.render.terminal import summary
@@ -57,6 +57,14 @@ def test_every_layer_fuses_where_they_share_a_fill_that_fits_float16(prepare):
     feed = {name: a if a.dtype == bool else a.astype(np.float32) for name, a in spelling.feeds()[1].items()}
     report = prepare(spelling.typed(np.float32), precision="fp16", inputs=feed, **SIZES)
     assert (report.engine.attentions, report.engine.fused_attentions) == (2, 2)
+
+
+def test_scores_far_below_zero_are_not_taken_for_the_mask(prepare):
+    spelling = form(f"{SCORES}; a = Add(s, bias); p = Softmax(a); {MIX}", f"{HEADS}, T[2,1,n,m] bias")
+    feed = {name: array.astype(np.float32) for name, array in spelling.feeds()[0].items()}
+    feed |= {"q": -np.abs(feed["q"]) * 200, "k": np.abs(feed["k"]) * 200}
+    report = prepare(spelling.typed(np.float32), precision="fp16", inputs=feed, **SIZES)
+    assert (report.status, report.precision.masks) == ("ready", 0)
 
 
 def test_a_rewrite_can_be_switched_off(prepare):

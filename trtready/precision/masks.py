@@ -5,11 +5,13 @@ import numpy as np
 from trtready.graph import Model, Node, Value, dtypes
 from trtready.graph.edit import Editor, origin_of
 from trtready.graph.operators import MOVERS, names
+from trtready.graph.walk import reach
 from trtready.precision.ranges import Range, Ranges
 
 _CARRIERS = MOVERS | names("Add Cast Max Min Mul Where")
 _APPLIERS = {"Add": (0, 1), "Max": (0, 1), "Where": (1, 2)}
 """The operators that apply a mask, with the positions that the mask and the scores may have."""
+_TO_A_PRODUCT = names("Add Cast Div Flatten Mul Reshape Transpose")
 _MOST_MASKS = 4
 _SCORE_ROOM = 16
 """How many times larger than measured the scores may grow before a raised mask stops hiding them."""
@@ -81,6 +83,12 @@ def fit_masks(model: Model, ranges: Ranges, limit: float, floor: float) -> int:
     return len(raised)
 
 
+def _holds_scores(value: Value) -> bool:
+    """Whether the value comes from a product. Scores that are all far below zero look like a mask by their range."""
+    makers = reach([value.node], lambda node: (x.node for x in node) if node.op in _TO_A_PRODUCT else ())
+    return any(node.op in ("MatMul", "Einsum") for node in makers)
+
+
 def _chain(
     value: Value, ranges: Ranges, limit: float, own: set[Node] | None, depth: int = 12
 ) -> tuple[Range, list[tuple[Node, int | None]]] | None:
@@ -101,6 +109,8 @@ def _chain(
     places = _APPLIERS.get(node.op, ()) if node.op == "Where" or len(node.inputs) <= 2 else ()
     for at, other in zip(places, reversed(places), strict=True):
         mask = ranges.of(node[other])
+        if mask and mask.top > limit and _holds_scores(node[other]):
+            continue
         if mask and (found := _chain(node[at], ranges, limit, own, depth - 1)):
             bare = mask.high if mask.top > limit else mask.top
             return Range(0, found[0].top + bare), [*found[1], (node, other if mask.top > limit else None)]
