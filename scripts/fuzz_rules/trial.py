@@ -100,6 +100,8 @@ def _try(draft, outputs, result):
         if draft.stacks:
             wanted = list(map(with_known_row_shape, wanted, got))
         if fault := _first_difference(got, wanted, tolerance):
+            if hasattr(reference, "lacks_a_kernel"):  # Then only the prepared model has met ONNX Runtime's faults.
+                got = _on_evaluator_if_it_runs(result.prepared, run.feed)[: len(outputs)] or got
             if not (excuse := _runtime_fault(alone, run, got, tolerance)):
                 raise Differs(f"in run {number}, {fault}")
             result.verdict, result.reason = EXCUSED, excuse
@@ -165,6 +167,13 @@ def _ranges(case):
 def _in_types_of(model, feed):
     types = {info.name: info.type.tensor_type.elem_type for info in model.graph.input}
     return {name: feed[name].astype(onnx.helper.tensor_dtype_to_np_dtype(dtype)) for name, dtype in types.items()}
+
+
+def _on_evaluator_if_it_runs(model, feed):
+    try:
+        return on_evaluator(model)(_in_types_of(model, feed))
+    except Invalid:
+        return []
 
 
 def _first_difference(got, wanted, tolerance):

@@ -1,11 +1,13 @@
 """One small model for each kind of wrong result that the fuzzer or a reading of the specification has found."""
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.repairs.forms import MICROSOFT, check, feed, integers
 from tests.support import assert_same, model, normal, prepared, run
 from trtready.graph.files import Source
+from trtready.graph.save import serialise
 from trtready.options import Options
 from trtready.pipeline.graph_stage import make_target, prepare_graph
 
@@ -180,3 +182,31 @@ def test_a_misread_normalisation_is_written_out_in_its_own_types_and_shapes(op, 
     work = prepare_graph(Source(model(text), None), Options(), target)
     assert not work.blockers and op not in {node.op for node in work.model.graph.walk()}
     assert "mixed_operand_types" not in {repair.rule for repair in work.repairs}
+
+
+def test_a_folded_clip_keeps_the_bound_that_it_leaves_out():
+    text = "(float x) => (float[3] y) { c = Clip(a, low) y = Mul(c, x) }"
+    agrees(model(text, a=np.float32([-np.inf, 2, np.inf]), low=np.float32(1)), {"x": np.float32(0)})
+
+
+@pytest.mark.parametrize("call", ["Softplus", "Celu<alpha=0.5>", "ReduceLogSumExp"])
+def test_a_misread_exponential_stays_finite_and_keeps_its_shape(call, tmp_path):
+    proto, op = model(f"(float x) => (float y) {{ [it] y = {call}(x) }}"), call.partition("<")[0]
+    work = prepare_graph(Source(proto, None), Options(), make_target("rtx", Options(), [("it", op)]))
+    assert op not in {node.op for node in work.model.graph.nodes}
+    repaired = onnx.ModelProto.FromString(serialise(work.model, tmp_path).content)
+    for given in ({"x": np.array(x, np.float32)} for x in (-3e38, -1, 1, 3e38)):
+        assert_same(run(repaired, given), run(proto, given))
+
+
+def test_the_order_of_uint64_scalars_is_not_decided_as_if_they_did_not_wrap():
+    text = "(uint64 x) => (bool y) { above = Max(x, one) between = Min(above, top) y = Greater(between, zero) }"
+    proto = model(text, zero=np.uint64(0), one=np.uint64(1), top=np.uint64(100))
+    assert prepared(proto).run({"x": np.array(5, np.int64)})[0]
+
+
+def test_the_index_of_a_maximum_that_ties_with_the_padding():
+    text = (
+        "(uint8[1,1,4] x) => (uint8[] y, int64[] i) { y, i = MaxPool<kernel_shape=[2], dilations=[2], pads=[1,0]>(x) }"
+    )
+    agrees(model(text), {"x": np.uint8([[[5, 0, 1, 2]]])})

@@ -28,6 +28,11 @@ def _divide(a: Array, b: Array) -> Array:
     return np.asarray((a - np.fmod(a, b)) // b)
 
 
+def _clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    largest = np.finfo(x.dtype).max  # A bound that is left out is the type's last finite number.
+    return np.asarray(np.clip(x, -largest if low is None else low, largest if high is None else high))
+
+
 def _slice(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:
     index = [slice(None)] * x.ndim
     for position, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
@@ -79,6 +84,8 @@ def quick_kernel(node: Node) -> Callable[..., Any] | None:
     match node.op:
         case "Cast" if {node[0].dtype, attrs["to"]} <= dtypes.PLAIN:
             return lambda x: x
+        case "Clip" if node[0].dtype in dtypes.FLOATS & dtypes.PLAIN and not attrs:
+            return lambda x, *bounds: _clip(x, *bounds).reshape(shape)
         case "Transpose":
             return lambda x: x.transpose(attrs.get("perm") or None)
         case "Concat":

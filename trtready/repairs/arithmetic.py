@@ -43,7 +43,7 @@ def _polynomial(op: Ops, x: Value, coefficients: list[float]) -> Value:
     return reduce(lambda total, coefficient: op.Add(op.Mul(total, x), coefficient), coefficients[-2::-1], highest)
 
 
-@rule(layers.unguarded_exponential, layers.unshifted_exponential, kind="rounding")
+@rule(layers.unguarded_exponential, layers.unshifted_exponential, kind="rounding", general=True)
 def unguarded_exponential(node: Node, op: Ops) -> Value:
     """TensorRT may take LogSoftmax or ReduceLogSumExp from exponentials that overflow or vanish.
 

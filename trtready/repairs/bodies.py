@@ -28,6 +28,11 @@ def refused_function(node: Node, op: Ops) -> list[Value] | None:
     """
     if node.op == "MeanVarianceNormalization" and node[0].dtype in dtypes.HALVES:
         return None  # Its body is in float32, which a later rule casts the node to.
+    if node.op == "Softplus":  # Its body overflows.
+        return [op.Add(op.Relu(node[0]), op.Log(op.Add(op.Exp(op.Neg(op.Abs(node[0]))), 1)))]
+    if node.op == "Celu":  # Its body overflows too, and makes a vector of a scalar.
+        alpha = node.attrs.get("alpha", 1.0)
+        return [op.Add(op.Relu(node[0]), op.Min(op.Mul(op.Sub(op.Exp(op.Div(node[0], alpha)), 1), alpha), 0))]
     return op.function_body(node)
 
 

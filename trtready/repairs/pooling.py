@@ -70,7 +70,10 @@ def _max_pool(node: Node, op: Ops, positions: dict[int, Value]) -> list[Value]:
         best = op.ReduceMax(window, [axis + 1], keepdims=0)
         if len(node.outputs) > 1:
             winner = op.ArgMax(window, axis=axis + 1)
-            chosen = op.GatherElements(taps(op, places, axis, positions[axis]), winner, axis=axis + 1)
+            # Padding wins if it ties with the window's first real element, which then stands for it.
+            real = op.Where(op.Less(positions[axis], 0), size(op, x, axis), positions[axis])
+            moved_in = op.Max(positions[axis], op.ReduceMin(real, [1]))
+            chosen = op.GatherElements(taps(op, places, axis, moved_in), winner, axis=axis + 1)
             places = op.Squeeze(chosen, [axis + 1])
     return [best, places]
 

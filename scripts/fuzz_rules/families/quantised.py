@@ -255,3 +255,18 @@ def quantised_again(g):
         return g.node("com.microsoft::DynamicQuantizeMatMul", spanning, *weights)
     steps, scale, zero = g.DynamicQuantizeLinear(spanning, outputs=3)
     return g.Mul(g.cast(g.MatMulInteger(steps, weights[0], zero, weights[2]), "float32"), g.Mul(scale, weights[1]))
+
+
+@generator
+def weights_in_two_branches(g):
+    g.opsets(13)
+    dtype, depth, columns = g.pick(BYTES), g.int(1, 3), g.int(1, 3)
+    x, each = g.input("float32", [g.size(), depth], eighths), g.pick([[], [columns]])
+    weights = [g.weight(dtype, [depth, columns], whole_range), g.weight("float32", each, POWERS_OF_TWO)]
+    weights.append(g.maybe(g.weight(dtype, each, g.pick([whole_range, one_of(0)]))))
+
+    def product(rows):
+        return g.MatMul(rows, g.DequantizeLinear(*weights, axis=1))
+
+    [chosen] = g.branch(g.input("bool", []), lambda: product(x), lambda: product(g.Relu(x)))
+    return g.Add(chosen, product(x)) if g.chance() else chosen

@@ -71,6 +71,12 @@ def deformable_convolution(g):
     return g.DeformConv(*operands, g.maybe(bias), g.maybe(mask), **attributes)
 
 
+def _above_minus_infinity(random, dtype, shape, run):
+    """For a window of nothing but -inf, ONNX Runtime gives the least finite number, and onnx.reference -inf."""
+    numbers = ORDERED(random, dtype, shape, run)
+    return np.maximum(numbers, np.finfo(dtype if dtype.itemsize < 8 else "f").min) if dtype.kind == "f" else numbers
+
+
 @generator
 def pooling(g):
     op, kernel = g.pick("AveragePool LpPool MaxPool MaxPool"), g.ints(g.int(1, 3), 1, 3)
@@ -81,7 +87,9 @@ def pooling(g):
     is_misplaced = attributes.get("auto_pad", "").startswith("SAME") and has_gaps
     shape = list(map(least, shape)) if is_misplaced else shape
     if op == "MaxPool":
-        x = g.input(g.pick([*SINGLE_OR_HALF, "float64", "int8", "uint8"]), shape, g.pick([ordinary, ORDERED]))
+        x = g.input(
+            g.pick([*SINGLE_OR_HALF, "float64", "int8", "uint8"]), shape, g.pick([ordinary, _above_minus_infinity])
+        )
         attributes |= {"storage_order": g.flag(), "outputs": g.int(1, 2)}
     else:
         x = g.input(g.pick(SINGLE_OR_HALF), shape)

@@ -71,11 +71,16 @@ def _items(node: Node, shape: Shape) -> list[Dim] | None:
     items = []
     for operands in zip(*(_spread(value, shape) for value in node), strict=True):
         item = function(*operands)
-        if item is None:
+        if item is None or (node.op in ("Add", "Sub", "Mul") and _may_wrap(item, operands)):
             return None
         items.append(item)
     narrow = node[-1].dtype == dtypes.INT32
     return None if narrow and not _fit_int32(items) else items
+
+
+def _may_wrap(item: Dim, operands: Sequence[Dim]) -> bool:
+    """Whether an unknown meets a number near the end of int64, as when the top bit of a uint64 is flipped."""
+    return not isinstance(item, int) and any(isinstance(x, int) and abs(x) >= 2**62 for x in operands)
 
 
 def _fit_int32(items: Sequence[Dim]) -> bool:
