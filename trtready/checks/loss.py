@@ -27,6 +27,8 @@ _SPREADS = 3
 """A tensor's error counts against its size, but against no more than this many times its spread."""
 _LEAST_SPREAD = 1e-3
 """As a share of a channel's size. Float16 holds no smaller variation, and a constant channel has none."""
+_MEDIAN_SHARE = 0.5
+"""Loud samples must not hide quiet ones, so the median sample's error counts too. It scatters, so only by this much."""
 _LEAST_PROBABILITY = 1e-7
 _UNDECIDED, _UNDECIDED_SHARE = 0.4, 0.25
 
@@ -63,7 +65,8 @@ class Meter(ABC):
                 self._add(got, want, valid)
 
     def figures(self) -> list[Figure]:
-        return [(self.measure, np.inf)] if self.is_broken else list(self._figures())
+        figures = [(self.measure, np.inf)] if self.is_broken else self._figures()
+        return [(measure, np.inf if np.isnan(value) else value) for measure, value in figures]
 
     @property
     @abstractmethod
@@ -144,6 +147,8 @@ class _Part:
     divergence: float = 0
     samples: int = 0
     undecided: int = 0
+    errors: list[float] = field(default_factory=list)
+    """Each sample's RMS error against its own size."""
 
     @property
     def may_be_amounts(self) -> bool:
@@ -152,7 +157,10 @@ class _Part:
 
     def add(self, got: Array, want: Array, valid: Array) -> None:
         """The arrays are [place, channel], with zeros where they are not valid."""
-        self.sums += [x.sum(axis=0, dtype=np.float64) for x in (valid, want, want * want, np.square(got - want))]
+        sums = [x.sum(axis=0, dtype=np.float64) for x in (valid, want, want * want, np.square(got - want))]
+        self.sums += sums
+        if power := sums[2].sum():
+            self.errors.append(float(np.sqrt(sums[3].sum() / power)))
         self.samples += 1
         self.is_probability &= bool(want.min() >= 0 and want.max() <= 1)
         if self.is_probability:  # Over rows that sum to 1, this is the KL divergence.
@@ -164,7 +172,8 @@ class _Part:
         count, total, squares, errors = self.sums[:, self.sums[0] > 0]
         if not errors.any():
             return 0
-        size = np.sqrt(squares.sum() / count.sum())
+        if not (size := np.sqrt(squares.sum() / count.sum())):
+            return np.inf
         scales = np.full_like(count, size)
         if count.min() > 1:
             spreads = np.sqrt(np.maximum(squares - total * total / count, 0) / (count - 1))
@@ -172,7 +181,8 @@ class _Part:
             usual = np.median(spreads[spreads > 0]) if spreads.any() else 0
             own = np.where(spreads > 0, spreads, usual) if len(count) <= FEW else usual
             scales = np.minimum(scales, _SPREADS * own)
-        return float(np.sqrt((errors / np.square(scales)).sum() / count.sum())) if size else np.inf
+        pooled = np.sqrt((errors / np.square(scales)).sum() / count.sum())
+        return float(max(pooled, _MEDIAN_SHARE * np.median(self.errors)))
 
 
 @dataclass

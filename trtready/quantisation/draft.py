@@ -9,8 +9,7 @@ from trtready.checks.setup import CheckSetup
 from trtready.graph import Model, Node, dtypes
 from trtready.graph.clone import clone
 from trtready.graph.naming import assign_names
-from trtready.inputs import Feed
-from trtready.inputs.spool import Spool
+from trtready.inputs.calibration import Calibration
 from trtready.option_values import split_io_precision
 from trtready.precision import TYPES, needs
 from trtready.precision.boundary import chosen_ports
@@ -43,7 +42,7 @@ class Draft:
         self.fitted: dict[Unit, Fitted] = {}
         """In running order, with the tables first."""
 
-    def fit(self, samples: Spool[Feed], provider: Provider, keep_float32: Collection[str] = ()) -> None:
+    def fit(self, samples: Calibration, provider: Provider, keep_float32: Collection[str] = ()) -> None:
         """Calibrate, choose what may be float16, and fit every layer. Raises RunError."""
         setup, layers = self._setup, self.survey.layers
         measured = measure(setup, self.model, layers, samples, provider)
@@ -59,11 +58,10 @@ class Draft:
             for index, layer in enumerate(layers):
                 setup.listener("Rounding the weights", index / len(layers))
                 seen = measured.statistics[layer]
-                if seen.count and seen.is_finite:
-                    self.fitted[layer] = fitter.layer(layer, seen)
-                else:
-                    reason = "its input was not finite" if seen.count else "no sample reached it"
+                if reason := measured.obstacle(layer):
                     self.survey.left |= {product.node: reason for product in layer.products}
+                else:
+                    self.fitted[layer] = fitter.layer(layer, seen)
                 seen.file.unlink(missing_ok=True)
 
     def give_up_float16(self) -> None:

@@ -10,11 +10,12 @@ from trtready.checks.loss import LIMITS, STATE_LIMIT, Meter, power_of
 from trtready.checks.runnable import Runnable, Runner
 from trtready.checks.setup import CheckSetup
 from trtready.checks.tolerance import by_output
-from trtready.graph import Model
+from trtready.graph import Model, Shape
 from trtready.graph.dtypes import HALVES, Array
 from trtready.graph.naming import assign_names
 from trtready.inputs import Arrays, Feed
 from trtready.inputs.spool import Spool
+from trtready.profiles.decoder import ENCODER
 from trtready.profiles.state import states_of
 from trtready.quantisation.watched import Watch, Watched
 from trtready.report.precision import Loss, Measure
@@ -64,8 +65,15 @@ class Judge:
         """Return the losses of anything that runs, in some of the watched tensors."""
         return self._judged(self._meters(runner, tensors, activity))
 
-    def gaps(self) -> list[str]:
-        """Return what the verdict must say of the standard that the loss was held to."""
+    def gaps(self, losses: Sequence[Loss]) -> list[str]:
+        """Return what the verdict must say of the outputs that these losses leave out, and of their standard."""
+        shown = {loss.tensor for loss in losses}
+        measured = {tensor.output for tensor in self.watch.tensors if tensor.value.name in shown}
+        blank = [tensor.output for tensor in self.watch.tensors if tensor.output not in measured | self._states]
+        gaps = [f"{name!r} held no number on the held-back samples, so its loss is unknown" for name in blank[:1]]
+        return [*gaps, *self._standard()]
+
+    def _standard(self) -> list[str]:
         if self.given is not None and self._reference is self.model:
             return ["the loss is against the model's float form, and leaves out the rounding that the model came with"]
         raised = [
@@ -141,7 +149,7 @@ class Judge:
     def _limit(self, tensor: Watched, measure: Measure) -> float:
         asked = self._asked(tensor)
         limit = LIMITS[measure] if asked is None else asked
-        if tensor.output in self._states and tensor.output not in self._limits:
+        if tensor.is_second_view or (tensor.output in self._states and tensor.output not in self._limits):
             limit = max(limit, STATE_LIMIT)
         if asked is None and (own := self._own_rounding.get((tensor, measure))):
             power = power_of(measure)
@@ -150,14 +158,26 @@ class Judge:
 
     def _unpadded(self, tensor: Watched, sample: Feed, want: Array) -> Array | None:
         """Return the mask of tokens that count, if the tensor has a row for each token and an input masks some."""
-        inputs = self.model.graph.inputs
-        tokens = [value.shape for value in inputs if self.setup.sampler.roles[value.name].kind != "mask"]
-        shape = tensor.value.shape or ()
-        if len(shape) < 3 and not tensor.is_label:
+        name = self._masks.get((tensor.value.shape or ())[:2])
+        if name is None or want.ndim < (2 if tensor.is_label else 3):
             return None
-        for value in inputs:
-            mask = sample.arrays[value.name]
-            is_mask = self.setup.sampler.roles[value.name].kind == "mask" and mask.ndim == 2 and mask.dtype != bool
-            if is_mask and shape[:2] in (value.shape, *tokens) and len(mask) == len(want):
-                return mask[:, -want.shape[1] :] != 0 if 0 < want.shape[1] <= mask.shape[1] else None
-        return None
+        mask, length = sample.arrays[name], want.shape[1]
+        return mask[:, -length:] != 0 if len(mask) == len(want) and 0 < length <= mask.shape[1] else None
+
+    @cached_property
+    def _masks(self) -> dict[Shape, str]:
+        """The inputs whose zeros are surely padding, by the batch and length that they cover.
+
+        A decoder's mask ends with the new tokens. Its encoder's mask says nothing about those.
+        """
+        masks: dict[Shape, str] = {}
+        for value in self.model.graph.inputs:
+            role = self.setup.sampler.roles[value.name]
+            is_mask = role.reading.keeps or (role.kind == "mask" and "attention_mask" in value.name.lower())
+            if is_mask and value.shape and value.rank == 2 and not ENCODER.search(value.name):
+                masks[value.shape] = value.name
+        if len(masks) == 1 and any(state.axis is not None for state in states_of(self.model)):
+            (name,) = masks.values()
+            tokens = (value for value in self.model.graph.inputs if not ENCODER.search(value.name))
+            masks |= {value.shape[:2]: name for value in tokens if value.shape and value.rank in (2, 3)}
+        return masks

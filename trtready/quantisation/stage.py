@@ -70,7 +70,7 @@ def _quantise(setup: CheckSetup, task: Task, draft: Draft) -> Outcome[Quantised]
     exact = widened(setup.prepared.model, setup.prepared.settings.target)
     assign_names(exact)
     judge = Judge(setup, exact, samples.held_back, provider, task.given)
-    draft.fit(samples.measured, provider, task.keep_float32)
+    draft.fit(samples, provider, task.keep_float32)
     choice = Choice(list(draft.fitted), [])
     if setup.options.verify and draft.share(choice.units) >= LEAST_SHARE:
         choice = choose(setup, draft, judge, samples.measured)
@@ -84,8 +84,8 @@ def _quantise(setup: CheckSetup, task: Task, draft: Draft) -> Outcome[Quantised]
     )
     outcome = _judged(draft, choice, figures, setup.options.verify)
     if outcome.passed:
+        outcome = replace(outcome, gaps=[*outcome.gaps, *judge.gaps(choice.losses)])
         outcome = _also_on_inputs(outcome, judge, model)
-        outcome = replace(outcome, gaps=[*outcome.gaps, *judge.gaps()])
     result = replace(
         setup,
         prepared=replace(setup.prepared, model=model),

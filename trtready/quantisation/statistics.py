@@ -14,6 +14,8 @@ from trtready.quantisation.layers import Layer
 
 ROWS = 3072
 """How many rows of each layer's input are kept, spread evenly over the samples."""
+_HUGE = 1e12
+"""Sums of the squares of smaller numbers stay well inside float32."""
 _PLACES = "trtready::places"
 _SUMMARIES = 4
 """A tap starts with a row each of the greatest, the least, the mean, and the number of rows."""
@@ -45,8 +47,8 @@ class Statistics:
         return np.sqrt(np.maximum(squares - means * means, 0)).astype(np.float32)  # type: ignore[no-any-return]
 
     @property
-    def is_finite(self) -> bool:
-        return bool(np.isfinite(self.total).all())
+    def is_moderate(self) -> bool:
+        return bool(np.isfinite(self.total).all() and max(self.high.max(), -self.low.min()) < _HUGE)
 
     def rows(self) -> Array:
         return np.fromfile(self.file, np.float32).reshape(self.kept, -1)
@@ -93,8 +95,15 @@ class Taps:
 
     def read(self, outputs: Arrays) -> None:
         for layer, name in self._names.items():
-            for tap in outputs[name].reshape(-1, _SUMMARIES + self._rows, layer.channels):
+            for tap in self._runs(outputs[name], layer):
                 self.statistics[layer].add(tap)
+
+    def reached(self, outputs: Arrays) -> set[Layer]:
+        """Return the layers that ran on some rows, and learn nothing from them."""
+        return {layer for layer, name in self._names.items() if self._runs(outputs[name], layer)[:, 3, 0].any()}
+
+    def _runs(self, tap: Array, layer: Layer) -> Array:
+        return tap.reshape(-1, _SUMMARIES + self._rows, layer.channels)
 
     def _tap_graph(self, edit: Editor, graph: Graph) -> Iterator[tuple[Layer, Value]]:
         for node in graph.nodes:

@@ -16,6 +16,7 @@ from trtready.graph.walk import downstream, reads, upstream, with_inner
 from trtready.precision import PRODUCTS
 
 _EXTRA, _HELD = "trtready::watched/", "trtready::held/"
+_ROUNDINGS = ("Cast", "Ceil", "Floor", "QuantizeLinear", "Round")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,8 @@ class Watched:
     is_label: bool = False
     is_held: bool = False
     """Whether it is measured with the reference's selections in the place of the model's own."""
+    is_second_view: bool = False
+    """Whether it is also watched as logits, which was a guess. A Softmax hides all but the largest few numbers."""
 
     def meter(self) -> Meter:
         if self.is_label:
@@ -64,7 +67,10 @@ class Watch:
         for name, value in outputs.items():
             decisions = [] if name in selected else last_decisions(value)
             is_label = value.dtype not in dtypes.FLOATS or (bool(decisions) and _is_whole(value))
-            self.tensors.append(Watched(name, value, name, meaning(name), is_label, value in chosen))
+            tensor = Watched(name, value, name, meaning(name), is_label, value in chosen)
+            self.tensors.append(replace(tensor, is_label=False) if _is_pixels(value, decisions) else tensor)
+            if isinstance(tensor.meter(), Logits) and "logit" not in name.lower() and not value.made_by("LogSoftmax"):
+                self.tensors.append(replace(tensor, meaning=replace(tensor.meaning, classes=None), is_second_view=True))
             deciders |= dict.fromkeys(decisions if is_label else (), name)
         self._extra: dict[Value, tuple[str, int]] = {}
         for node, name in deciders.items():
@@ -134,6 +140,11 @@ def _is_whole(value: Value) -> bool:
     while node := value.made_by("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"):
         value = node[0]
     return value.dtype not in dtypes.FLOATS
+
+
+def _is_pixels(value: Value, decisions: Collection[Node]) -> bool:
+    """Bytes that were rounded from real numbers are amounts, of which most move by one however small the loss."""
+    return value.dtype == dtypes.UINT8 and bool(decisions) and all(node.op in _ROUNDINGS for node in decisions)
 
 
 def _as_read_by(node: Node, value: Value, meaning: Meaning) -> Meaning:
