@@ -1,4 +1,4 @@
-"""Check every TensorRT name and call that trtready uses against the real TensorRT 10, 11 and RTX bindings.
+"""Check every TensorRT name and call that trtready uses against the real bindings of 10.3, 10.16, 11 and RTX.
 
     python scripts/check_bindings.py [--into DIR]
 
@@ -32,7 +32,11 @@ FILES = (
     "timing.py",
     "smoke.py",
 )
-RELEASES = {"10": "tensorrt-cu13-bindings==10.16.*", "11": "tensorrt-cu13-bindings==11.*"}
+RELEASES = {
+    "10.3": "tensorrt-cu12-bindings==10.3.*",
+    "10.16": "tensorrt-cu13-bindings==10.16.*",
+    "11": "tensorrt-cu13-bindings==11.*",
+}
 SYMBOLS = (
     "createInferBuilder_INTERNAL createInferRefitter_INTERNAL createInferRuntime_INTERNAL createNvOnnxParser_INTERNAL "
     "createNvOnnxParserRefitter_INTERNAL getBuilderPluginRegistry getPluginRegistry getNvOnnxParserVersion "
@@ -69,6 +73,14 @@ RTX_ONLY = {
     "DynamicShapesKernelSpecializationStrategy",
     "dynamic_shapes_kernel_specialization_strategy",
     "is_stream_capturable",
+    "create_runtime_config",
+}
+# TensorRT 10.3 lacks these. The source asks for each first, or meets it only in a network that has it.
+AFTER_10_3 = {
+    *("get_aliased_input_tensor", "SAME_COMPUTE_CAPABILITY", "FP4", "E8M0"),
+    *("ATTENTION_INPUT", "ATTENTION_OUTPUT", "IAttentionInputLayer", "IAttention", "attention"),
+    *("CUMULATIVE", "ICumulativeLayer", "KV_CACHE_UPDATE", "IKVCacheUpdateLayer"),
+    *("ROTARY_EMBEDDING", "IRotaryEmbeddingLayer", "SQUEEZE", "UNSQUEEZE"),
 }
 # The bindings look these up on a subclass, and name them only in its documentation.
 CALLBACKS = {"ILogger", "IProgressMonitor", "IOutputAllocator"}
@@ -85,7 +97,7 @@ def owners(node, trt):
     if last_name(node) in ("trt", "_trt"):
         return [trt]
     if last_name(node) in RECEIVERS:
-        return [getattr(trt, name) for name in RECEIVERS[last_name(node)]]
+        return [getattr(trt, name) for name in RECEIVERS[last_name(node)] if hasattr(trt, name)]
     if isinstance(node, ast.Attribute) and owners(node.value, trt) == [trt] and hasattr(trt, node.attr):
         return [getattr(trt, node.attr)]
     return []
@@ -113,6 +125,11 @@ def fits(call, parameters):
     )
 
 
+def excused(trt):
+    """The names that this release need not have."""
+    return AFTER_10_3 if trt.__version__.startswith("10.3.") else set()
+
+
 def faults_in_source(source, trt, rtx):
     """Yield None for each good use, and a message for each bad one."""
     tree = ast.parse(source)
@@ -124,7 +141,7 @@ def faults_in_source(source, trt, rtx):
                 if isinstance(method, ast.FunctionDef) and not method.name.startswith("_"):
                     known = hasattr(base, method.name) or f"def {method.name}(" in base.__doc__
                     yield None if known else f"line {method.lineno}: {base.__name__} never calls {method.name}"
-        if not isinstance(node, ast.Attribute) or (node.attr in RTX_ONLY and not rtx):
+        if not isinstance(node, ast.Attribute) or (node.attr in RTX_ONLY and not rtx) or node.attr in excused(trt):
             continue
         if candidates := owners(node.value, trt):
             found = [getattr(owner, node.attr) for owner in candidates if hasattr(owner, node.attr)]
@@ -154,7 +171,8 @@ def check(module):
         for fault in faults_in_source((BACKENDS / file).read_text(), trt, rtx)
     ]
     for owner, name in looked_up_by_name(rtx):
-        results.append(None if hasattr(getattr(trt, owner, None), name) else f"{owner} has no {name}")
+        if excused(trt).isdisjoint((owner, name)):
+            results.append(None if hasattr(getattr(trt, owner, None), name) else f"{owner} has no {name}")
     if not re.search(r"Engine, \w+: [\w.]*[iI]nt\w*, \w+: str\)", trt.ICudaEngine.get_tensor_profile_values.__doc__):
         results.append("get_tensor_profile_values no longer takes the profile first")
     faults = list(filter(None, results))
@@ -162,16 +180,16 @@ def check(module):
     return bool(faults)
 
 
-def install(major, folder):
+def install(release, folder):
     if folder.exists():
         return
     work = Path(tempfile.mkdtemp(dir=folder.parent))
     uv = shutil.which("uv") or shutil.which("uv", path=str(Path(sys.executable).parent))
     pip = [uv, "pip", "install", "--python", sys.executable] if uv else [sys.executable, "-m", "pip", "install"]
-    subprocess.run([*pip, "--quiet", "--no-deps", "--target", work, RELEASES[major]], check=True)
+    subprocess.run([*pip, "--quiet", "--no-deps", "--target", work, RELEASES[release]], check=True)
     (work / "empty.c").write_text("".join(f"void {symbol}(void) {{}}\n" for symbol in SYMBOLS.split()))
     for library in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
-        name = f"lib{library}.so.{major}"
+        name = f"lib{library}.so.{release.partition('.')[0]}"
         subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", name, "empty.c"], cwd=work, check=True)
     work.rename(folder)
 
@@ -187,9 +205,10 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         root = (arguments.into or Path(scratch)).resolve()
         root.mkdir(parents=True, exist_ok=True)
-        for major in RELEASES:
-            install(major, root / major)
-            environment = {**os.environ, "LD_LIBRARY_PATH": str(root / major), "PYTHONPATH": str(root / major)}
+        for release in RELEASES:
+            install(release, root / release)
+            modules = os.pathsep.join(map(str, (root / release, BACKENDS.parents[1])))
+            environment = {**os.environ, "LD_LIBRARY_PATH": str(root / release), "PYTHONPATH": modules}
             command = [sys.executable, __file__, "--module", "tensorrt_bindings"]
             failed |= subprocess.run(command, env=environment).returncode != 0
     return failed

@@ -32,6 +32,10 @@ class OutOfMemory(MachineError):
     """A library could not get the memory that it asked for, on the host or on the GPU."""
 
 
+class OutOfGpuMemory(OutOfMemory):
+    """The memory that ran out is known to be the GPU's."""
+
+
 class InternalError(TrtreadyError):
     """A bug in trtready itself. `internal_fault` makes one."""
 

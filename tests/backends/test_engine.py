@@ -12,7 +12,7 @@ from trtready.backends.child import ChildError
 from trtready.backends.tensorrt.compat import Library
 from trtready.backends.tensorrt.engine import EngineRunner
 from trtready.backends.timing import Method
-from trtready.benchmark import benchmark_engine
+from trtready.benchmark import Baselines, benchmark_engine
 from trtready.errors import OutOfMemory
 from trtready.options import Options
 from trtready.report.codec import to_json
@@ -34,7 +34,7 @@ def engine_of(simulated_gpu, tmp_path):
 
 
 def timed(engine, feed, model=None):
-    return benchmark_engine(HERE, engine, model, {"": feed}, Options(), Method(0, 0, 2))
+    return benchmark_engine(HERE, engine, model and Baselines(model, model), {"": feed}, Options(), Method(0, 0, 2))
 
 
 def test_every_way_to_run_out_of_memory_says_so(simulated_gpu, engine_of):

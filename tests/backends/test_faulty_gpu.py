@@ -94,16 +94,11 @@ def test_bench_without_a_gpu_says_where_to_run_it(tmp_path, monkeypatch, cli):
     assert "on the GPU server" in refused.err
 
 
-@pytest.mark.parametrize(
-    ("card", "cause"),
-    [({"cuda": "12.8", "driver": "570.1"}, "driver 580"), ({"init_error": 999}, "does not answer")],
-    ids=["old driver", "no answer"],
-)
-def test_a_card_that_cannot_serve_is_found_before_any_build(simulated_gpu, prepare_on_gpu, card, cause):
-    simulated_gpu.set(**card)
+def test_a_card_that_does_not_answer_is_found_before_any_build(simulated_gpu, prepare_on_gpu):
+    simulated_gpu.set(init_error=999)
     report = prepare_on_gpu(verify=False)
     assert (report.exit_status, simulated_gpu.builds) == (3, [])
-    assert cause in report.machine_fault
+    assert "does not answer" in report.machine_fault
 
 
 def test_doctor_tries_the_card(simulated_gpu):

@@ -5,10 +5,10 @@ import sys
 import numpy as np
 import pytest
 
-from trtready.backends import machine
+from trtready.backends import machine, smoke
 from trtready.backends.child import Child
 from trtready.backends.machine import Gpu, NvidiaDriver
-from trtready.backends.tensorrt.engine import EngineRunner, show_cudart_to_polygraphy
+from trtready.backends.tensorrt.engine import EngineRunner
 from trtready.backends.tensorrt.loaded import EngineDoesNotLoad, Interface
 from trtready.errors import InputError, MachineError
 from trtready.options import Options
@@ -29,7 +29,8 @@ def driver(*gpus, cuda=13):
         ("rtx", {}, NvidiaDriver(fault="Driver/library version mismatch"), "does not answer .Driver/library"),
         ("rtx", {}, driver(H100), r"does not support this NVIDIA H100.*trtready\[tensorrt\]"),
         ("tensorrt", {}, driver(V100), "7.5 or later"),
-        ("rtx", {}, driver(L4, cuda=12), "driver 580 or later"),
+        ("rtx", {}, driver(H100, cuda=12), r"trtready\[tensorrt-cuda12\]"),
+        ("tensorrt", {}, NvidiaDriver(version="470.82", cuda=11), "install driver 535 or later"),
         ("rtx", {"device": 1}, driver(L4), r"only GPU 0 \(NVIDIA L4\)"),
         ("rtx", {"compute_capability": 86, "require_gpu": True}, driver(L4), "built for other GPUs"),
     ],
@@ -74,7 +75,7 @@ def test_auto_goes_by_packages_and_imports_none(tmp_path, monkeypatch):
         monkeypatch.delitem(sys.modules, module, raising=False)
     (tmp_path / "tensorrt").mkdir()
     assert machine.choose_target("auto") == "rtx"
-    with pytest.raises(MachineError, match="pip install tensorrt-rtx"):
+    with pytest.raises(MachineError, match="pip install tensorrt-rtx-cu12"):
         machine.probe("rtx", Options())
     (tmp_path / "tensorrt" / "__init__.py").write_text("raise SystemExit")
     assert (machine.choose_target("auto"), machine.choose_target("rtx")) == ("tensorrt", "rtx")
@@ -111,9 +112,50 @@ def test_an_engine_that_does_not_load_has_its_own_error(tmp_path):
         EngineRunner("rtx", tmp_path / "model.engine", Options())
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="CUDA does not exist for macOS")
-def test_polygraphy_finds_the_cuda_runtime_of_a_plain_install():
-    with Child() as child:
-        child.call(show_cudart_to_polygraphy)
-        child.call(exec, "import polygraphy.cuda; polygraphy.cuda.wrapper()")
-        assert "Could not find" not in child.output()
+@pytest.fixture
+def installed(monkeypatch):
+    packages = {}
+    monkeypatch.setattr(machine, "package_version", lambda name: packages.get(name, ""))
+    return packages
+
+
+@pytest.mark.parametrize(
+    ("target", "packages", "stopped_by"),
+    [
+        ("rtx", {"tensorrt-rtx-cu12-libs": "1.7", "cuda-bindings": "12.9"}, ""),
+        ("tensorrt", {"tensorrt": "10.3.0", "cuda-bindings": "12.9"}, ""),
+        ("rtx", {"tensorrt-rtx-cu13-libs": "1.7", "cuda-bindings": "12.9"}, "tensorrt-rtx-cu12"),
+        ("tensorrt", {"tensorrt-cu12-libs": "10.9", "cuda-bindings": "13.0"}, "trtready[cuda12]"),
+    ],
+)
+def test_a_cuda_12_driver_is_judged_by_what_is_installed(installed, target, packages, stopped_by):
+    installed.update(packages)
+    old = NvidiaDriver([L4], "535.54", 12)
+    found = machine.choose_gpu(target, Options(), old)
+    assert (found.gpu, found.built_for) == (None if stopped_by else L4, L4)
+    assert stopped_by in found.why_not
+    assert machine.choose_gpu(target, Options(), driver(L4)).gpu == L4
+    if stopped_by:
+        with pytest.raises(MachineError, match="supports CUDA 12"):
+            machine.choose_gpu(target, Options(require_gpu=True), old)
+
+
+def test_classic_tensorrt_cannot_even_build_on_too_old_a_driver(installed):
+    installed["tensorrt-cu13-libs"] = "10.16"
+    with pytest.raises(MachineError, match="installed TensorRT is for CUDA 13"):
+        machine.choose_gpu("tensorrt", Options(), NvidiaDriver([L4], "570.1", 12))
+
+
+def test_a_driver_for_cuda_11_is_named_and_rtx_builds_all_the_same():
+    assert "470.82 is too old" in machine.choose_gpu("rtx", Options(), NvidiaDriver(version="470.82", cuda=11)).why_not
+
+
+@pytest.mark.parametrize("version", ["8.6.1", "10.2.0.post1"])
+def test_classic_tensorrt_before_10_3_is_refused(tmp_path, monkeypatch, version):
+    """A system's TensorRT may have no package record, so the module itself is asked."""
+    (tmp_path / "tensorrt.py").write_text(f"__version__ = {version!r}")
+    monkeypatch.syspath_prepend(tmp_path)
+    with Child() as child, pytest.raises(MachineError, match=r"10\.3 or later is needed"):
+        child.call(smoke.load_tensorrt, "tensorrt")
+    for accepted in ("10.3.0", "10.16.1.11", "11.4"):
+        machine.check_release("tensorrt", accepted)

@@ -53,6 +53,8 @@ def patch(trt):
     from . import runtime
 
     trt.Runtime, trt.ICudaEngine, trt.IExecutionContext = runtime.Runtime, runtime.Engine, runtime.Context
+    if runtime.gpu.settings.oldest_calls:
+        del runtime.Engine.get_aliased_input_tensor, trt.INormalizationLayer.is_v2
     # The bindings cannot be asked for these later. A process works on one network at a time.
     last = {}
 
@@ -87,6 +89,7 @@ def patch(trt):
 
     watch(trt.OnnxParser, "parse_from_file", lambda _, parser, path: last.update(source=Path(os.fsdecode(path))))
     watch(trt.OnnxParser, "parse", lambda _, parser, content: last.update(source=bytes(content)))
+    watch(trt.Builder, "create_network", lambda *_: runtime.driver.simulated_hold_card())
     watch(trt.Builder, "create_builder_config", lambda *_: last.update(profiles=[]))
     watch(trt.IBuilderConfig, "add_optimization_profile", lambda _, config, profile: last["profiles"].append(profile))
     trt.Builder.build_serialized_network = build

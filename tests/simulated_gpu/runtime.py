@@ -25,7 +25,7 @@ NO_MEMORY = (
 
 Work = ctypes.CFUNCTYPE(None)
 gpu = SimulatedGpu.of_this_process()
-driver, cudart = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL("libcudart.so.13")
+driver, cudart = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(os.environ["SIMULATED_GPU_CUDART"])
 driver.simulated_allocate.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 driver.simulated_on_device.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 driver.simulated_check_stream.argtypes = [ctypes.c_void_p]
@@ -148,7 +148,7 @@ class Engine:
         return trt.TensorLocation.HOST if self._ports[name].is_shape_input else trt.TensorLocation.DEVICE
 
     def get_tensor_format(self, name, profile_index=0):
-        return trt.TensorFormat.LINEAR
+        return trt.TensorFormat.CHW32 if self._failure == "packed" else trt.TensorFormat.LINEAR
 
     def is_shape_inference_io(self, name):
         return self._ports[name].is_shape_input

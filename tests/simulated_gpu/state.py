@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-FAILURES = ("load", "run", "crash", "hang", "memory_at_load", "memory_for_context", "memory_in_run")
+FAILURES = ("load", "run", "crash", "hang", "memory_at_load", "memory_for_context", "memory_in_run", "packed")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class Settings:
     """The newest CUDA that the driver supports."""
     init_error: int = 0
     """The error that cuInit returns, for a card that does not answer."""
+    exclusive: bool = False
+    """Exclusive-process mode. A builder then holds the card too, as classic TensorRT's does."""
+    oldest_calls: bool = False
+    """Take away the calls that TensorRT 10.3 lacks."""
     provider: bool = True
     """Whether ONNX Runtime's CUDA provider loads."""
 
@@ -72,7 +76,14 @@ class SimulatedGpu:
             raise ValueError(f"there is no failure {new.failure!r}: choose from {FAILURES}")
         compile(new.fault, "the planted fault", "exec")
         major, minor = map(int, new.cuda.split("."))
-        card = (new.count, new.capability, 1000 * major + 10 * minor, new.init_error, new.memory_mib << 20)
+        card = (
+            new.count,
+            new.capability,
+            1000 * major + 10 * minor,
+            new.init_error,
+            int(new.exclusive),
+            new.memory_mib << 20,
+        )
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "card").write_text(" ".join(map(str, (*card, new.driver, new.name))))
         (self.folder / "settings.json").write_text(json.dumps(vars(new)))
@@ -80,6 +91,7 @@ class SimulatedGpu:
     def environment(self, stubs):
         """The variables that put a new process, and its children, on this machine."""
         variables = {"SIMULATED_GPU": str(self.folder.absolute()), "SIMULATED_GPU_STUBS": str(stubs)}
+        variables["SIMULATED_GPU_CUDART"] = next(Path(stubs).glob("libcudart.so.*")).name
         for name, first in (("LD_LIBRARY_PATH", stubs), ("PYTHONPATH", Path(__file__).with_name("startup"))):
             variables[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
         return variables

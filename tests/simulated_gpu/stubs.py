@@ -15,8 +15,27 @@ from filelock import FileLock
 SOURCES = Path(__file__).with_name("native")
 CACHE = Path(__file__).parents[2] / ".simulated_gpu_cache"
 DRIVER = "libcuda.so.1"
-WRITTEN = {"libnvidia-ml.so.1": "nvml.c", "libcudart.so.13": "runtime.c", "libcudnn.so.9": "cudnn.c"}
-ONLY_LOADED = ("libcufft.so.12", "libcurand.so.10", "libnvrtc.so.13")
+WRITTEN = {"libnvidia-ml": "nvml.c", "libcudart": "runtime.c", "libcudnn": "cudnn.c"}
+HEADERS = {12: "cuda_runtime/include/driver_types.h", 13: "cu13/include/driver_types.h"}
+ALWAYS = {
+    12: (
+        "libnvidia-ml.so.1",
+        "libcudart.so.12",
+        "libcudnn.so.9",
+        "libcufft.so.11",
+        "libcurand.so.10",
+        "libnvrtc.so.12",
+    ),
+    13: (
+        "libnvidia-ml.so.1",
+        "libcudart.so.13",
+        "libcudnn.so.9",
+        "libcufft.so.12",
+        "libcurand.so.10",
+        "libnvrtc.so.13",
+    ),
+}
+"""By the major version of CUDA that the installed ONNX Runtime is for."""
 
 # The CUDA runtime's wheel lacks this header, which `driver_types.h` includes.
 HOST_DEFINES = """
@@ -35,11 +54,14 @@ class Unavailable(Exception):
 @functools.cache
 def compiled():
     """The folder that holds the libraries."""
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64") or not all(map(shutil.which, ("gcc", "nm"))):
-        raise Unavailable("the simulated GPU needs Linux on x86-64, gcc and nm")
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64") or not all(
+        map(shutil.which, ("gcc", "nm", "objdump"))
+    ):
+        raise Unavailable("the simulated GPU needs Linux on x86-64, gcc and binutils")
     _installed("tensorrt_rtx", "__init__.py")
     provider = _installed("onnxruntime", "capi/libonnxruntime_providers_cuda.so")
-    headers = _installed("nvidia", "cu13/include/driver_types.h").parent
+    major = 12 if "libcudart.so.12" in subprocess.check_output(["objdump", "-p", provider], text=True) else 13
+    headers = _installed("nvidia", HEADERS[major]).parent
     digest = hashlib.sha256(str(provider.stat().st_size).encode())
     for source in (Path(__file__), *sorted(SOURCES.iterdir())):
         digest.update(source.read_bytes())
@@ -47,7 +69,7 @@ def compiled():
     (folder / "crt").mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         if not (folder / "done").exists():
-            _compile(folder, provider, headers)
+            _compile(folder, provider, headers, major)
             (folder / "done").touch()
     return folder
 
@@ -60,24 +82,25 @@ def _installed(package, name):
     raise Unavailable(f"the simulated GPU needs {package}/{name}, which is not installed")
 
 
-def _compile(folder, provider, headers):
+def _compile(folder, provider, headers, major):
     def gcc(library, *inputs):
-        flags = ["-shared", "-fPIC", "-I.", f"-I{headers}", f"-Wl,-soname,{library}"]
+        flags = ["-shared", "-fPIC", "-I.", f"-I{headers}", f"-DCUDA_MAJOR={major}", f"-Wl,-soname,{library}"]
         subprocess.run(["gcc", *flags, "-o", library, *inputs], cwd=folder, check=True)
 
     (folder / "crt" / "host_defines.h").write_text(HOST_DEFINES)
     gcc(DRIVER, SOURCES / "driver.c", "-ldl", "-lpthread")
-    for library, names in _imports_of(provider).items():
+    for library, names in _imports_of(provider, major).items():
         # A function that the sources leave out does nothing, and reports success.
         empty = [f"__attribute__((weak)) long {name}(void) {{ return 0; }}\n" for name in sorted(names)]
         (folder / "empty.c").write_text("".join(empty))
-        written = [SOURCES / WRITTEN[library], DRIVER] if library in WRITTEN else []
+        source = WRITTEN.get(library.partition(".")[0])
+        written = [SOURCES / source, DRIVER] if source else []
         gcc(library, "empty.c", *written, "-Wl,--default-symver")
 
 
-def _imports_of(provider):
+def _imports_of(provider, major):
     """The functions that the CUDA provider calls, by library."""
-    imports = {library: set() for library in (*WRITTEN, *ONLY_LOADED)}
+    imports = {library: set() for library in ALWAYS[major]}
     undefined = subprocess.check_output(["nm", "--dynamic", "--undefined-only", provider], text=True)
     for name, library in re.findall(r"(\w+)@(libcu\S+)", undefined):
         imports.setdefault(library, set()).add(name)

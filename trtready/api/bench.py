@@ -1,20 +1,27 @@
 """`trtready bench`: time a prepared folder's engine, or a bare one."""
 
+import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
+
+from google.protobuf.message import EncodeError
 
 from trtready.api.locate import locate_engine
 from trtready.backends import machine
 from trtready.backends.tensorrt.engine import EngineRunner
 from trtready.backends.tensorrt.loaded import Feed, Interface
-from trtready.benchmark import TRTEXEC, benchmark_engine, regression, sweep
+from trtready.benchmark import TRTEXEC, Baselines, benchmark_engine, regression, sweep
 from trtready.errors import InputError, MachineError
+from trtready.graph.files import open_model
+from trtready.graph.verbatim import verbatim
 from trtready.inputs.reader import Reader
 from trtready.inputs.selection import select
 from trtready.inputs.signature import Signature
 from trtready.option_values import range_texts
 from trtready.options import BenchOptions, Options, StrPath
+from trtready.output.store import digest_of
 from trtready.render.html import to_html
 from trtready.report import SCHEMA_VERSION, Report
 from trtready.report.timing import Benchmark, BenchResult
@@ -34,7 +41,7 @@ def bench(
     profile_layers: bool = False,
     **keywords: Unpack[BenchOptions],
 ) -> BenchResult:
-    """Time the engine at each shape asked for. For a folder, time its model on the CUDA provider too.
+    """Time the engine at each shape asked for. For a folder, time the original on the CUDA provider too.
 
     `profile_layers` also times each kernel, and adds those times to the table in a folder's `report.html`.
     Plugins and version-compatible plans run code, so they are loaded only when asked for here, never from a report.
@@ -65,10 +72,10 @@ def bench(
         feeds, notes = _real_feeds(options, interface)
     else:
         feeds, notes = _feeds(interface, options, sizes, report, before), []
-    model = engine.with_name("model.onnx")
-    serialised = SerialisedModel.read(model) if report and model.is_file() else None
     method = replace(TRTEXEC, seconds=duration)
-    after = benchmark_engine(here, engine, serialised, feeds, options, method, profile_layers)
+    with tempfile.TemporaryDirectory() as empty:
+        baselines = _baselines(engine.parent, report, Path(empty)) if report else None
+        after = benchmark_engine(here, engine, baselines, feeds, options, method, profile_layers)
     after.notes += notes
     if report and profile_layers:
         _name_the_users_nodes(after, report)
@@ -78,6 +85,20 @@ def bench(
         after.notes.append(f"The baseline was timed on another card: {before.device}.")
     changes = regression.compare(before, after, allowed) if before else []
     return BenchResult(SCHEMA_VERSION, str(path), after, changes)
+
+
+def _baselines(folder: Path, report: Report, empty_folder: Path) -> Baselines | None:
+    """The original counts only while its file is the one that was prepared, and no option changed its graph."""
+    if not (folder / "model.onnx").is_file():
+        return None
+    prepared = SerialisedModel.read(folder / "model.onnx")
+    if any(report.options.get(name) for name in ("surgery", "outputs", "set")):
+        return Baselines(prepared, None, "an option changed what the original computes")
+    for file in (folder / report.source.from_folder, Path(report.source.path)):
+        with suppress(OSError, InputError, EncodeError):
+            if file.is_file() and digest_of(file) == report.hashes.get(f"source/{file.resolve().name}"):
+                return Baselines(prepared, verbatim(open_model(file), empty_folder))
+    return Baselines(prepared, None, "the original is no longer where it was, or has changed")
 
 
 def _name_the_users_nodes(benchmark: Benchmark, report: Report) -> None:
@@ -126,7 +147,10 @@ def _real_feeds(options: Options, interface: Interface) -> tuple[dict[str, Feed]
 
 def _machine(target: str, options: Options) -> machine.Machine:
     driver = machine.ask_driver()
-    if not driver.gpus:
+    if not driver.gpus and not driver.version:
         found = f"the card does not answer ({driver.fault})" if driver.fault else "none was found"
         raise MachineError(f"timing an engine needs an NVIDIA GPU, and {found}: run `trtready bench` on the GPU server")
-    return machine.choose_gpu(machine.choose_target(target), options, driver)
+    here = machine.choose_gpu(machine.choose_target(target), options, driver)
+    if here.gpu is None:
+        raise MachineError(f"the engine cannot be timed here: {here.why_not}")
+    return here

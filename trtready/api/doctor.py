@@ -15,8 +15,7 @@ from trtready.report import TITLES
 from trtready.report.health import Finding, Health
 from trtready.version import __version__
 
-_CUDA_EXTRA = "pip install 'trtready[cuda]'"
-_NEW_DRIVER = "install NVIDIA driver 580 or later, and reboot; in a container, start it with --gpus all"
+_NEW_DRIVER = "install NVIDIA driver 535 or later, and reboot; in a container, start it with --gpus all"
 _SECONDS = 120
 
 # Each pair writes the same files, so the one installed last damages the other. The second is the one to keep.
@@ -24,8 +23,8 @@ _RIVALS = (
     ("onnxruntime", "onnxruntime-gpu"),
     ("tensorrt-cu12-bindings", "tensorrt-cu13-bindings"),
     ("tensorrt-cu12-libs", "tensorrt-cu13-libs"),
-    ("tensorrt-rtx-cu12-bindings", "tensorrt-rtx-cu13-bindings"),
-    ("tensorrt-rtx-cu12-libs", "tensorrt-rtx-cu13-libs"),
+    ("tensorrt-rtx-cu13-bindings", "tensorrt-rtx-cu12-bindings"),
+    ("tensorrt-rtx-cu13-libs", "tensorrt-rtx-cu12-libs"),
     ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13"),
 )
 
@@ -43,7 +42,7 @@ def doctor() -> Health:
     findings = [
         Finding("trtready", "works", f"{__version__}, Python {platform.python_version()}, {platform.platform()}"),
         *_graph_libraries(),
-        *_hardware(driver),
+        *_hardware(target, driver),
         *builders.values(),
         _cuda_libraries(driver),
         _provider("CPU", driver, "onnxruntime-gpu" if "onnxruntime-gpu" in packages else "onnxruntime"),
@@ -53,6 +52,8 @@ def doctor() -> Health:
     ]
     if builders[target].condition != "works":
         verdict = "No engine can be built here. `trtready check` and `prepare --no-build` need no TensorRT."
+    elif driver.version and machine.driver_problem(target, driver):
+        verdict = f"{TITLES[target]} builds engines here, but the driver is too old to run them."
     elif not driver.gpus:
         verdict = f"{TITLES[target]} builds engines here. With no GPU, they cannot be run or timed."
     elif cuda.condition != "works":
@@ -90,17 +91,20 @@ def _graph_libraries() -> Iterator[Finding]:
             yield Finding(name, "works", version)
 
 
-def _hardware(driver: NvidiaDriver) -> Iterator[Finding]:
+def _hardware(target: Product, driver: NvidiaDriver) -> Iterator[Finding]:
     if driver.fault:
         yield Finding("driver", "problem", f"an NVIDIA card does not answer: {driver.fault}", _NEW_DRIVER)
+    elif driver.version and (too_old := machine.driver_problem(target, driver)):
+        yield Finding("driver", "problem", too_old.cause, too_old.way_out)
     elif not driver.gpus:
         yield Finding("GPU", "absent", "no NVIDIA GPU was found")
-    elif driver.cuda < machine.CUDA_MAJOR:
-        yield Finding("driver", "problem", f"{driver.version} supports only CUDA {driver.cuda}", _NEW_DRIVER)
     else:
         yield Finding("driver", "works", f"{driver.version}, CUDA {driver.cuda}")
     for gpu in driver.gpus:
         yield Finding(f"GPU {gpu.index}", "works", f"{gpu}, {gpu.memory_mib} MiB")
+        if target == "rtx" and gpu.capability == machine.OLDEST_CAPABILITY:
+            subject = f"float32 on GPU {gpu.index}"
+            yield Finding(subject, "absent", machine.NO_FLOAT32_PRODUCTS, machine.INSTEAD_OF_FLOAT32)
 
 
 def _tensorrt(target: Product, chosen: bool, driver: NvidiaDriver) -> Finding:
@@ -109,11 +113,12 @@ def _tensorrt(target: Product, chosen: bool, driver: NvidiaDriver) -> Finding:
     rival = "" if chosen else "; the other TensorRT is the default here"
     if not machine.is_installed(target):
         possible = platform.system() != "Darwin" and platform.machine() in ("x86_64", "AMD64")
-        fix = INSTALL[target] if possible else ""
+        command = INSTALL[target] if target == "rtx" else machine.install_command(target, driver)
+        fix = command if possible else ""
         return Finding(title, "problem" if chosen and possible else "absent", "not installed", fix)
     version, reason = _try(smoke.load_tensorrt, target)
-    name = "tensorrt-cu13" if target == "tensorrt" else "tensorrt-rtx"
-    fix = f"pip install --force-reinstall {name}"
+    name = "tensorrt" if target == "tensorrt" else "tensorrt-rtx"
+    fix = f"pip install --upgrade --force-reinstall {name}-cu{machine.cuda_of(target)}"
     if not reason:
         try:
             gpu = machine.choose_gpu(target, Options(), driver).gpu
@@ -131,7 +136,7 @@ def _cuda_libraries(driver: NvidiaDriver) -> Finding:
         return Finding("CUDA and cuDNN", "works", ", ".join(smoke.CUDA_LIBRARIES))
     detail = reason or f"not found: {', '.join(missing)}"
     if driver.gpus:
-        return Finding("CUDA and cuDNN", "problem", detail, _CUDA_EXTRA)
+        return Finding("CUDA and cuDNN", "problem", detail, machine.install_command("cuda", driver))
     return Finding("CUDA and cuDNN", "absent", f"{detail}; needed only with a GPU")
 
 
@@ -145,5 +150,5 @@ def _provider(name: str, driver: NvidiaDriver, package: str = "onnxruntime") -> 
     if not driver.gpus:
         return Finding(subject, "absent", "does not load, and needs a GPU")
     if name == "CUDA":
-        return Finding(subject, "problem", reason, _CUDA_EXTRA)
+        return Finding(subject, "problem", reason, machine.install_command("cuda", driver))
     return Finding(subject, "absent", f"{reason}; trtready does not use it, and it needs TensorRT 10")

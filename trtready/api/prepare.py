@@ -189,17 +189,17 @@ def _cache(context: Context, sources: Mapping[str, Future[str]], folder: Path) -
     digests = [digest.result() for digest in sources.values()]
     digests += [f"{topic}: {hint}" for topic, hint in hints_of(source).items()]
     digests += [context.calibration.digest] if context.calibration else []
-    release, gpu = "", None
+    release, gpu, idle = "", None, None
     try:
         if options.surgery or source.path is None:  # A script can read anything, so its result is what counts.
             digests.append(hashlib.sha256(source.proto.SerializeToString(deterministic=True)).hexdigest())
         if options.build:
-            gpu = workers.machine.result().gpu
+            gpu, idle = workers.machine.result().gpu, workers.machine.result().idle
             release = machine.installed_version(workers.target) or workers.builder.version
     except (MachineError, EncodeError):
         return None
     inputs = Selection(context.feeds, context.left_out, context.notes)
-    ingredients = Ingredients(workers.target, options, digests, inputs, _about(context).versions, release, gpu)
+    ingredients = Ingredients(workers.target, options, digests, inputs, _about(context).versions, release, gpu, idle)
     return Cache(ingredients, context.staging, folder)
 
 

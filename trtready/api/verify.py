@@ -14,6 +14,7 @@ from trtready.options import Options, StrPath
 from trtready.output.folder import ENGINE, MODEL, NAMES, REPORT
 from trtready.output.store import digest_of
 from trtready.pipeline.assemble import Result, Run, assemble
+from trtready.pipeline.card_limits import naming_what_fits
 from trtready.pipeline.context import Context
 from trtready.pipeline.engines import engines_of
 from trtready.pipeline.graph_stage import analyse
@@ -66,7 +67,7 @@ def _verify(folder: Path, options: Options, listener: Listener) -> Report:
         assign_names(prepared.model)
         setup = dataclasses.replace(check_setup(context, prepared), precision=stored.precision)
         engines = engines_of(context, folder / ENGINE, stored.profiles)
-        outcome = stages.run("engine_check", check_engine, setup, engines)
+        outcome = stages.run("engine_check", naming_what_fits(check_engine, found.gpu, stored.engine), setup, engines)
     if outcome.result == "skipped":
         stages.record("engine_check", dataclasses.replace(outcome, result="fault"))
     about = Run(

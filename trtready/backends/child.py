@@ -78,7 +78,7 @@ class Child(Closable):
 
         The modules in `preload` are imported at once, while the parent does other work.
         """
-        self._timeout = timeout
+        self.timeout = timeout
         self._listener = listener
         self._greeted = False
         self._stopped_for: Exception | None = None
@@ -98,10 +98,10 @@ class Child(Closable):
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Return the function's result in the child."""
         where = f"{function.__module__}.{function.__name__}"
-        timer = threading.Timer(self._timeout or 0, self._expire)
+        timer = threading.Timer(self.timeout or 0, self._expire)
         timer.daemon = True
         try:
-            if self._timeout:
+            if self.timeout:
                 timer.start()
             kind, content = self._exchange((function, args, kwargs))
         except _BrokenChannel as error:
@@ -168,7 +168,7 @@ class Child(Closable):
             raise _BrokenChannel(error) from error
 
     def _expire(self) -> None:
-        self._stop(ChildTimeout(f"no answer in {self._timeout:g} s"))
+        self._stop(ChildTimeout(f"no answer in {self.timeout:g} s"))
 
     def _stop(self, reason: Exception) -> None:
         self._stopped_for = self._stopped_for or reason

@@ -3,12 +3,13 @@
 import importlib.metadata
 import importlib.util
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from trtready.backends.child import Child, ChildError
-from trtready.errors import InputError, MachineError, OutOfMemory
+from trtready.errors import InputError, MachineError, OutOfGpuMemory, OutOfMemory
 from trtready.option_values import product_of, read_release, release_of
 from trtready.options import Options
 from trtready.report import TITLES
@@ -17,10 +18,14 @@ Product = Literal["tensorrt", "rtx"]
 """Classic TensorRT, or TensorRT for RTX."""
 
 MODULES: dict[Product, str] = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
-INSTALL: dict[Product, str] = {"tensorrt": "pip install 'trtready[tensorrt]'", "rtx": "pip install tensorrt-rtx"}
+INSTALL: dict[Product, str] = {"tensorrt": "pip install 'trtready[tensorrt]'", "rtx": "pip install tensorrt-rtx-cu12"}
 RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
 OLDEST_CAPABILITY = 75
-CUDA_MAJOR = 13
+OLDEST_TENSORRT = (10, 3)
+FIRST_DRIVER = {12: 535, 13: 580}
+"""The oldest supported driver for each major version of CUDA."""
+NO_FLOAT32_PRODUCTS = "TensorRT for RTX has no float32 or bfloat16 matrix products on compute capability 7.5"
+INSTEAD_OF_FLOAT32 = "pass --fp16, or use classic TensorRT with --target tensorrt"
 
 _DISTRIBUTIONS: dict[Product, tuple[str, ...]] = {
     "tensorrt": ("tensorrt", "tensorrt-cu13", "tensorrt-cu12"),
@@ -65,10 +70,17 @@ class Machine:
     gpu: Gpu | None
     why_not: str = ""
     """Why the GPU stages are skipped, if there is no `gpu`."""
+    idle: Gpu | None = None
+    """The card, if only its driver keeps engines from running on it."""
+
+    @property
+    def built_for(self) -> Gpu | None:
+        return self.gpu or self.idle
 
 
-def out_of_gpu_memory(cause: str) -> OutOfMemory:
-    return OutOfMemory(f"the GPU ran out of memory ({cause}): narrow the profile, free the card, or use a larger one")
+def out_of_gpu_memory(cause: str) -> OutOfGpuMemory:
+    way_out = "narrow the profile, free the card, or use a larger one"
+    return OutOfGpuMemory(f"the GPU ran out of memory ({cause})", way_out)
 
 
 def dotted(capability: int) -> str:
@@ -90,12 +102,37 @@ def is_installed(target: Product) -> bool:
 
 def installed_version(target: Product) -> str:
     """The version of its package, or an empty string if no package records one."""
-    for name in _DISTRIBUTIONS[target]:
-        try:
-            return importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return ""
+    return next(filter(None, map(package_version, _DISTRIBUTIONS[target])), "")
+
+
+def package_version(name: str) -> str:
+    """The installed version, or an empty string."""
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
+def cuda_of(target: Product) -> int:
+    """The major version of CUDA that the installed TensorRT needs. One that is no wheel is taken to suit its system."""
+    wheels = [major for major in FIRST_DRIVER if package_version(f"{_DISTRIBUTIONS[target][0]}-cu{major}-libs")]
+    return min(wheels or FIRST_DRIVER)
+
+
+def install_command(extra: Literal["cuda", "tensorrt"], driver: NvidiaDriver) -> str:
+    """The command that installs an extra in the form that this driver can run."""
+    for_cuda_12 = {"cuda": "cuda12", "tensorrt": "tensorrt-cuda12"}
+    return f"pip install 'trtready[{for_cuda_12[extra] if driver.cuda == 12 else extra}]'"
+
+
+def check_release(target: Product, version: str) -> None:
+    """Refuse a classic TensorRT that lacks strong typing or the calls that we make."""
+    numbers = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    if target == "tensorrt" and numbers and numbers < OLDEST_TENSORRT:
+        raise MachineError(
+            f"TensorRT {version} is installed, and {'.'.join(map(str, OLDEST_TENSORRT))} or later is needed",
+            "upgrade it, or use --target rtx",
+        )
 
 
 def choose_target(asked: str) -> Product:
@@ -137,6 +174,7 @@ def probe(target: Product, options: Options) -> Machine:
             f"{TITLES[target]} is not installed: run `{INSTALL[target]}` (Linux or Windows), or pass --no-build"
         )
     asked, installed = release_of(options.target), installed_version(target)
+    check_release(target, installed)
     if asked and installed and read_release(installed) != asked:
         raise MachineError(
             f"--target {options.target} names another release than the installed {installed}",
@@ -174,6 +212,8 @@ def choose_gpu(target: Product, options: Options, driver: NvidiaDriver) -> Machi
     if driver.fault:
         way_out = build_only if target == "rtx" else "Or pass --no-build"
         raise MachineError(f"the NVIDIA GPU does not answer ({driver.fault})", f"run `trtready doctor`. {way_out}")
+    if too_old := _too_old_for_all(driver):
+        return _stopped_by_driver(target, options, too_old, None, builds=target == "rtx")
     if not driver.gpus:
         if target == "tensorrt":
             raise MachineError(
@@ -196,17 +236,48 @@ def choose_gpu(target: Product, options: Options, driver: NvidiaDriver) -> Machi
     if target == "rtx" and gpu.capability not in RTX_CAPABILITIES:
         raise MachineError(
             f"TensorRT for RTX does not support this {gpu}",
-            f"run `{INSTALL['tensorrt']}` and use --target tensorrt, "
+            f"run `{install_command('tensorrt', driver)}` and use --target tensorrt, "
             "or build for another card with --compute-capability",
         )
     if lack := lacking(options.precision, gpu.capability):
         raise MachineError(f"this is a {gpu}, and {lack}", "or build for another card")
-    if driver.cuda < CUDA_MAJOR:
-        raise MachineError(
-            f"NVIDIA driver {driver.version} supports CUDA {driver.cuda}, and CUDA {CUDA_MAJOR} is needed",
-            "install driver 580 or later" + (f". {build_only}" if target == "rtx" else ""),
-        )
+    if too_old := driver_problem(target, driver):
+        return _stopped_by_driver(target, options, too_old, gpu, target == "rtx" or cuda_of(target) <= driver.cuda)
     return Machine(target, gpu)
+
+
+def driver_problem(target: Product, driver: NvidiaDriver) -> MachineError | None:
+    """Say what is installed that this driver is too old for, if anything."""
+    if too_old := _too_old_for_all(driver):
+        return too_old
+    name, bindings = _DISTRIBUTIONS[target][0], package_version("cuda-bindings")
+    if cuda_of(target) > driver.cuda:
+        what, needed = TITLES[target], cuda_of(target)
+        old = " ".join(f"{name}-cu{needed}{part}" for part in ("", "-bindings", "-libs"))
+        new = "--force-reinstall tensorrt-rtx-cu12" if target == "rtx" else "'trtready[tensorrt-cuda12]'"
+        fix = f"pip uninstall -y {name} {old} && pip install {new}"
+    elif (needed := int(bindings.partition(".")[0] or 0)) > driver.cuda:
+        what, fix = "cuda-bindings", install_command("cuda", driver)
+    else:
+        return None
+    return MachineError(
+        f"driver {driver.version} supports CUDA {driver.cuda}, and the installed {what} is for CUDA {needed}",
+        f"run `{fix}`, or install driver {max(FIRST_DRIVER.values())} or later",
+    )
+
+
+def _too_old_for_all(driver: NvidiaDriver) -> MachineError | None:
+    oldest, series = min(FIRST_DRIVER.values()), driver.version.partition(".")[0]
+    if series.isdigit() and int(series) < oldest:
+        return MachineError(f"driver {driver.version} is too old", f"install driver {oldest} or later")
+    return None
+
+
+def _stopped_by_driver(target: Product, options: Options, why: MachineError, gpu: Gpu | None, builds: bool) -> Machine:
+    """The engine is built all the same, where the builder does not need the driver."""
+    if not builds or options.require_gpu:
+        raise why
+    return Machine(target, None, str(why), gpu)
 
 
 def _without_gpu(target: Product, options: Options, reason: str) -> Machine:
@@ -231,7 +302,7 @@ def _ask_driver() -> NvidiaDriver:
             present = error.value != pynvml.NVML_ERROR_DRIVER_NOT_LOADED or _card_on_bus()
         return NvidiaDriver(fault=str(error) if present else "")
     cuda = pynvml.nvmlSystemGetCudaDriverVersion() // 1000
-    if not cards:
+    if not cards or cuda < min(FIRST_DRIVER):  # The bindings cannot call a driver for CUDA 11.
         return NvidiaDriver(version=version, cuda=cuda)
     from trtready.backends.cuda import visible_cards
 

@@ -5,7 +5,8 @@ import itertools
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from trtready.backends import mapped
 from trtready.backends.arena import Arena
+from trtready.backends.card_host import CardHost
 from trtready.backends.child import Child, ChildError, ChildTimeout, LibraryError, Service
 from trtready.backends.closable import Closable
 from trtready.serialised import SerialisedModel
@@ -52,7 +54,6 @@ def open_session(
     model: SerialisedModel,
     provider: Provider = "cpu",
     *,
-    device: int = 0,
     tf32: bool = False,
     optimise: bool = False,
     stream: int = 0,
@@ -75,21 +76,24 @@ def open_session(
     if provider == "cuda":
         onnxruntime.preload_dlls()
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        settings = {"device_id": str(device), "use_tf32": str(int(tf32))}
+        settings = {"use_tf32": str(int(tf32))}
         providers.insert(0, (CUDA, settings | ({"user_compute_stream": str(stream)} if stream else {})))
     session = onnxruntime.InferenceSession(model.content, options, providers=providers, enable_fallback=False)
+    session.disable_fallback()  # Older releases ignore the keyword.
     if provider == "cuda" and CUDA not in session.get_providers():
         raise LibraryError("the CUDA provider did not load: `trtready doctor` says why")
     return session
 
 
 def nodes_on_cpu(session: Any) -> list[str]:
-    """The nodes that a CUDA session left to the CPU, each as `name (operator)`."""
+    """The nodes that a CUDA session left to the CPU, each as `name (operator)`. Older releases do not say."""
+    if not hasattr(session, "get_provider_graph_assignment_info"):
+        return []
     parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU]
     return [f"{node.name} ({node.op_type})" for part in parts for node in part.get_nodes()]
 
 
-@dataclass
+@dataclass(eq=False)
 class Session:
     """A loaded model."""
 
@@ -105,9 +109,13 @@ class Session:
     def run(self, feed: Arrays) -> Arrays:
         return self.runtime.run(self, feed)
 
+    def load_into(self, child: Child) -> None:
+        self.on_cpu = child.call(_load, self.key, self.model, self.provider)
+        self.child = child
+
     def close(self) -> None:
         if self.child is not None and self.child.alive:
-            self.runtime.call(_unload, self.key)
+            self.runtime.unload(self)
         self.child = None
 
     def __enter__(self) -> Self:
@@ -119,10 +127,13 @@ class Session:
 
 
 class Runtime(Closable):
-    """ONNX Runtime and onnx.reference, in one child process that serves many sessions."""
+    """ONNX Runtime and onnx.reference, in one child process that serves many sessions.
 
-    def __init__(self, timeout: float | None = None, device: int = 0) -> None:
-        self._device = device
+    Those on the CUDA provider run in the process of `card`.
+    """
+
+    def __init__(self, timeout: float | None = None, card: CardHost | None = None) -> None:
+        self._timeout, self._card = timeout, card
         self._keys = itertools.count()
         self._service = Service(
             timeout, preload=(__name__, "onnxruntime"), setup=lambda child: child.call(_yield_to_the_builder)
@@ -130,31 +141,46 @@ class Runtime(Closable):
 
     def load(self, model: SerialisedModel, provider: Provider = "cpu") -> Session:
         session = Session(self, next(self._keys), model, provider)
-        self._open(session)
+        self._call_with(session)
         return session
 
     def run(self, session: Session, feed: Arrays) -> Arrays:
-        if session.child is not self._service.ready():
-            self._open(session)
-        outputs: Arrays = self.call(_run, session.key, feed)
+        outputs: Arrays = self._call_with(session, _run, session.key, feed)
         return outputs
 
-    def _open(self, session: Session) -> None:
-        arguments = session.key, session.model, session.provider, self._device
-        session.on_cpu = self.call(_load, *arguments)
-        session.child = self._service.child
+    def unload(self, session: Session) -> None:
+        if self._card and session.provider == "cuda":
+            self._card.unload(session, _unload, session.key)
+        else:
+            self.call(_unload, session.key)
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Run a function in the child."""
-        try:
+        with _as_run_errors():
             return self._service.call(function, *arguments)
-        except ChildTimeout as error:
-            raise RunTimeout(str(error)) from None
-        except ChildError as error:
-            raise RunError(_tidy(str(error))) from None
 
     def close(self) -> None:
         self._service.close()
+
+    def _call_with(self, session: Session, function: Callable[..., Any] | None = None, *arguments: object) -> Any:
+        """Load the session where it is not loaded, and run the function in its process."""
+        with _as_run_errors():
+            if self._card and session.provider == "cuda":
+                return self._card.call(session, self._timeout, function, *arguments)
+            child = self._service.ready()
+            if session.child is not child:
+                session.load_into(child)
+            return child.call(function, *arguments) if function else None
+
+
+@contextmanager
+def _as_run_errors() -> Iterator[None]:
+    try:
+        yield
+    except ChildTimeout as error:
+        raise RunTimeout(str(error)) from None
+    except ChildError as error:
+        raise RunError(_tidy(str(error))) from None
 
 
 def _tidy(message: str) -> str:
@@ -170,12 +196,12 @@ def _yield_to_the_builder() -> None:
         os.nice(_NICENESS)
 
 
-def _load(key: int, model: SerialisedModel, provider: Provider, device: int) -> list[str]:
+def _load(key: int, model: SerialisedModel, provider: Provider) -> list[str]:
     if provider == "reference":
         _loaded[key] = _evaluator(model)
         return []
     before = mapped.mapped_files()
-    session = open_session(model, provider, device=device)
+    session = open_session(model, provider)
     weights = mapped.mapped_files() - before if provider == "cpu" else set()
     if sum(length for _, length in weights) > _MANY_WEIGHTS:
         _weights[key] = weights

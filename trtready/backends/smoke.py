@@ -57,6 +57,7 @@ def run_on_provider(provider: str) -> None:
     if provider != "CPUExecutionProvider":
         onnxruntime.preload_dlls()
     session = onnxruntime.InferenceSession(RELU, providers=[provider], enable_fallback=False)
+    session.disable_fallback()
     if provider not in session.get_providers():
         raise LibraryError("it is listed, but does not load")
     if session.run(None, {"x": np.array([-1], np.float32)})[0].tolist() != [0]:

@@ -5,6 +5,7 @@ Each `time_*` function runs in a child process, which frees the GPU's memory as 
 
 import ctypes
 import os
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trtready.backends.child_errors import LibraryError
 from trtready.backends.machine import Product
 from trtready.backends.onnxruntime import nodes_on_cpu, open_session
 from trtready.backends.placed import Placed
@@ -183,7 +185,13 @@ def time_cuda_provider(model: SerialisedModel, tf32: bool, feed: Feed, method: M
     binding = session.io_binding()
     for entry in session.get_inputs():
         # A model's own input `__x`, beside an output `x`, looks to an engine like an input `x` that was renamed.
-        array = feed[entry.name if entry.name in feed else entry.name.removeprefix(RENAMED)]
+        array = feed.get(entry.name if entry.name in feed else entry.name.removeprefix(RENAMED))
+        if array is None or not (element := re.fullmatch(r"tensor\((b?float\w*|double|u?int\d+|bool)\)", entry.type)):
+            raise LibraryError(f"the engine's inputs hold nothing for {entry.name!r}, a {entry.type}")
+        try:
+            array = array.astype("float32" if element[1] == "float" else element[1], copy=False)
+        except TypeError:
+            raise LibraryError(f"{entry.name!r} is a {entry.type}, which cannot be bound") from None
         kind = _ONNX_BFLOAT16 if array.dtype.name == "bfloat16" else array.dtype.type
         binding.bind_input(entry.name, "cuda", 0, kind, list(array.shape), harness.add_input(array).address)
     for entry in session.get_outputs():

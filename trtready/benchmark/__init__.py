@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,10 +28,20 @@ class NotTimed(MachineError):
     """The thing to be timed does not run here. The message says why."""
 
 
+@dataclass(frozen=True)
+class Baselines:
+    """What the CUDA provider runs: the original, since the prepared model has lost ONNX Runtime's fused operators."""
+
+    prepared: SerialisedModel
+    original: SerialisedModel | None
+    why_not: str = ""
+    """Why there is no `original`."""
+
+
 def benchmark_engine(
     machine: Machine,
     engine: Path,
-    model: SerialisedModel | None,
+    baselines: Baselines | None,
     feeds: Mapping[str, Feed],
     options: Options,
     method: timing.Method = TRTEXEC,
@@ -41,7 +52,8 @@ def benchmark_engine(
         raise NotTimed(machine.why_not)
     result = Benchmark(
         f"{method.warm_up * 1000:g} ms of warm-up, then at least {method.seconds:g} s and {method.runs} runs; "
-        "CUDA events around each run, without copies; the CUDA provider with IO binding and no CUDA graph",
+        "CUDA events around each run, without copies; "
+        "the CUDA provider with its optimisations, IO binding and no CUDA graph",
         str(machine.gpu),
         on_gpu=True,
     )
@@ -55,9 +67,8 @@ def benchmark_engine(
 
     for label, feed in feeds.items():
         subject = summarise(TITLES[machine.target], apart(timing.time_engine, feed))
-        baseline, note = _time_provider(model, feed, options, method) if model else (None, "")
-        if note and note not in result.notes:
-            result.notes.append(note)
+        baseline, notes = _time_provider(baselines, feed, options, method) if baselines else (None, [])
+        result.notes += [note for note in notes if note not in result.notes]
         result.points.append(point(label, feed, subject, baseline))
         if profile_layers:
             result.points[-1].layers = apart(timing.time_layers, feed)
@@ -69,16 +80,24 @@ def benchmark_engine(
 
 
 def _time_provider(
-    model: SerialisedModel, feed: Feed, options: Options, method: timing.Method
-) -> tuple[Timing | None, str]:
-    """The CUDA provider's timing, if it runs the model, and a note on what it could not do."""
-    try:
-        with Child(options.timeout, environment=on_device(options.device)) as child:
-            samples, on_cpu = child.call(timing.time_cuda_provider, model, options.tf32, feed, method)
-    except (ChildError, OutOfMemory) as error:
-        return None, f"The CUDA provider was not timed: {_brief(error)}"
-    note = f"The CUDA provider left {len(on_cpu)} nodes to the CPU, such as {on_cpu[0]}." if on_cpu else ""
-    return summarise("CUDA provider", samples), note
+    baselines: Baselines, feed: Feed, options: Options, method: timing.Method
+) -> tuple[Timing | None, list[str]]:
+    """The CUDA provider's timing, if it runs either model, and notes on what it could not do."""
+    why_not = baselines.why_not
+    for model in filter(None, (baselines.original, baselines.prepared)):
+        try:
+            with Child(options.timeout, environment=on_device(options.device)) as child:
+                samples, on_cpu = child.call(timing.time_cuda_provider, model, options.tf32, feed, method)
+        except (ChildError, OutOfMemory) as error:
+            failure = _brief(error)
+            why_not = f"it does not run the original ({failure})"
+            continue
+        notes = [f"The CUDA provider left {len(on_cpu)} nodes to the CPU, such as {on_cpu[0]}."] if on_cpu else []
+        if model is baselines.original:
+            return summarise("CUDA provider", samples), notes
+        notes.append(f"The CUDA provider ran the prepared model, which may overstate the speed-up, since {why_not}.")
+        return summarise("CUDA provider, prepared model", samples), notes
+    return None, [f"The CUDA provider was not timed: {failure}"]
 
 
 def benchmark_cpu(

@@ -40,6 +40,8 @@ class Ingredients:
     release: str
     """TensorRT's version, if an engine is built."""
     gpu: Gpu | None
+    idle: Gpu | None = None
+    """The card that is built for, if its driver cannot run the engine."""
 
 
 class Cache:
@@ -70,7 +72,7 @@ class Cache:
         if not self._reused_model:
             self.digests = {name: digest_of(self._staging / name) for name in self._staged_model_files()}
         self._engine_key, self.reused_engine = engine_key(self._ingredients, self.digests, profiles), False
-        gpu = self._ingredients.gpu
+        gpu = self._ingredients.gpu or self._ingredients.idle
         # A retry may write the engine again, which must not reach a file that is linked from the output folder.
         earlier = self._earlier if self._reused_model else None
         with self._optional():
@@ -128,12 +130,13 @@ def model_key(made_of: Ingredients) -> str:
 
 
 def engine_key(made_of: Ingredients, digests: Mapping[str, str], profiles: Sequence[Profile]) -> str:
+    gpu = made_of.gpu or made_of.idle
     return _digest(
         _setting(made_of, ("engine",), without="compute_capability"),
         [digests.get(name) for name in MODEL_FILES],
         to_json(profiles),
         made_of.release,
-        rtx_capabilities(made_of.options, made_of.gpu) if made_of.target == "rtx" else str(made_of.gpu),
+        rtx_capabilities(made_of.options, gpu) if made_of.target == "rtx" else str(gpu),
     )
 
 

@@ -1,14 +1,18 @@
 """The benchmark stage: the engine on the GPU, or else the original against the prepared model on the CPU."""
 
 from collections.abc import Mapping
+from pathlib import Path
+
+from google.protobuf.message import EncodeError
 
 from trtready.backends.tensorrt.engine import EngineRunner
 from trtready.backends.tensorrt.loaded import Interface
-from trtready.benchmark import NotTimed, benchmark_cpu, benchmark_engine
+from trtready.benchmark import Baselines, NotTimed, benchmark_cpu, benchmark_engine
 from trtready.benchmark.sweep import feed_like, step_feeds
 from trtready.checks.runnable import fit
 from trtready.checks.setup import CheckSetup
 from trtready.graph.save import serialise
+from trtready.graph.verbatim import verbatim
 from trtready.inputs import Arrays
 from trtready.outcome import Outcome
 from trtready.output.folder import ENGINE, MODEL
@@ -51,14 +55,32 @@ def time_cached_engine(context: Context, state: Stateful | None) -> Outcome[Benc
 
 
 def _interface(context: Context) -> Interface:
-    with EngineRunner(context.workers.target, context.staging / ENGINE, context.options) as runner:
+    workers = context.workers
+    with EngineRunner(workers.target, context.staging / ENGINE, context.options, workers.card) as runner:
         return runner.interface
 
 
-def _time_engine(context: Context, feeds: Mapping[str, Arrays]) -> Outcome[Benchmark]:
-    machine, model = context.workers.machine.result(), SerialisedModel.read(context.staging / MODEL)
+def timed_alone(
+    context: Context, engine: Path, feeds: Mapping[str, Arrays], baselines: Baselines | None = None
+) -> Benchmark:
+    """Time an engine while no other process of ours holds the card."""
+    context.workers.free_card()
+    return benchmark_engine(context.workers.machine.result(), engine, baselines, feeds, context.options)
+
+
+def _baselines(context: Context) -> Baselines:
+    prepared = SerialisedModel.read(context.staging / MODEL)
+    if context.options.outputs:
+        return Baselines(prepared, None, "the original computes other outputs")
     try:
-        benchmark = benchmark_engine(machine, context.staging / ENGINE, model, feeds, context.options)
+        return Baselines(prepared, verbatim(context.source, context.scratch))
+    except EncodeError:
+        return Baselines(prepared, None, "the original is too large for one protobuf message")
+
+
+def _time_engine(context: Context, feeds: Mapping[str, Arrays]) -> Outcome[Benchmark]:
+    try:
+        benchmark = timed_alone(context, context.staging / ENGINE, feeds, _baselines(context))
     except NotTimed as error:
         if context.options.require_gpu:
             return Outcome("fault", f"--require-gpu was given, but {error}")

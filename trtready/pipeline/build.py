@@ -15,6 +15,7 @@ from trtready.graph.dims import evaluate
 from trtready.outcome import Narrowing, Outcome
 from trtready.output.folder import ENGINE, MODEL
 from trtready.pipeline.blame import at_port, blame
+from trtready.pipeline.card_limits import refused_on_turing
 from trtready.pipeline.context import Context
 from trtready.report import Engine
 from trtready.report.findings import Blocker, Profile, ShapeRange
@@ -155,10 +156,11 @@ class Build:
 
     def _run_parser(self) -> _Parse:
         workers = self._context.workers
-        workers.builder.gpu = workers.machine.result().gpu
+        workers.builder.gpu = workers.machine.result().built_for
         version, started = workers.builder.version, time.perf_counter()
         parsed = workers.builder.parse(self._context.staging / MODEL)
         profiles, blockers = _with_shape_inputs(self._prepared, parsed)
+        blockers += refused_on_turing(self._context, self._prepared.model)
         return _Parse(parsed, profiles, blockers, version, time.perf_counter() - started)
 
     def _read_network_first(self) -> Network | None:

@@ -48,5 +48,5 @@ class _Engine:
 
 @contextmanager
 def _opened(context: Context, engine: Path) -> Iterator[Runner]:
-    with EngineRunner(context.workers.target, engine, context.options) as runner:
+    with EngineRunner(context.workers.target, engine, context.options, context.workers.card) as runner:
         yield _Engine(runner)

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from trtready.benchmark import NotTimed, benchmark_engine
+from trtready.benchmark import NotTimed
 from trtready.graph import Node
 from trtready.outcome import Outcome
-from trtready.pipeline.benchmark import feeds_to_time
+from trtready.pipeline.benchmark import feeds_to_time, timed_alone
 from trtready.pipeline.blame import build_part
 from trtready.pipeline.context import Context
 from trtready.precision.summary import work_of
@@ -56,8 +56,7 @@ def beside_float16(
     try:
         if faults := build_part(context, quantised.draft.written([]), profiles, engine):
             raise NotTimed(faults[0].message)
-        feeds, machine = feeds_to_time(context, quantised.setup), context.workers.machine.result()
-        other = benchmark_engine(machine, engine, None, feeds, context.options)
+        other = timed_alone(context, engine, feeds_to_time(context, quantised.setup))
     except NotTimed as error:
         return Outcome("passed", product=timed, notes=[f"The float16 engine was not timed beside this one: {error}."])
     pairs = zip(timed.points, other.points, strict=True)

@@ -48,6 +48,7 @@ def _engine_for(context: Context, cache: Cache, stored: Report) -> Outcome[Engin
     elif engine is None:
         context.listener("Building the engine", None)
         builder, started = context.workers.builder, time.perf_counter()
+        builder.gpu = context.workers.machine.result().built_for
         if not builder.parse(context.staging / MODEL).faults:
             engine = builder.build(stored.profiles, context.staging / ENGINE).engine
         seconds = time.perf_counter() - started

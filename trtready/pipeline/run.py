@@ -18,6 +18,7 @@ from trtready.pipeline.assemble import Result, describe, graph_outcomes
 from trtready.pipeline.benchmark import time_result
 from trtready.pipeline.blame import may_build_anyway, refused_by_tables
 from trtready.pipeline.build import Build
+from trtready.pipeline.card_limits import naming_what_fits
 from trtready.pipeline.context import Context
 from trtready.pipeline.engines import engines_of, load_engine
 from trtready.pipeline.graph_stage import make_target, originals_of, prepare_graph
@@ -165,7 +166,8 @@ def _run_engine(context: Context, stages: Stages, setup: CheckSetup, build: Buil
     elif not context.options.verify:
         stages.run_anyway("engine_check", load_engine, context, engine)
     else:
-        check = partial(check_quantised_engine, judge=quantised.judge) if quantised else check_engine
+        compare = partial(check_quantised_engine, judge=quantised.judge) if quantised else check_engine
+        check = naming_what_fits(compare, machine.gpu, stages.outcomes["build"].product)
         checked = stages.run("engine_check", check, setup, engines_of(context, engine, build.profiles))
         if checked.passed:
             stages.run("parse_check", lambda: Outcome("skipped", "the engine itself is run instead", skip="not_needed"))

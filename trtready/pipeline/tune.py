@@ -3,14 +3,14 @@
 import shutil
 from dataclasses import replace
 
-from trtready.benchmark import NotTimed, benchmark_engine
+from trtready.benchmark import NotTimed
 from trtready.checks.engine import check_engine
 from trtready.checks.setup import CheckSetup
 from trtready.graph.collector import collector_paused
 from trtready.graph.save import save
 from trtready.outcome import Outcome
 from trtready.output.folder import ENGINE, MODEL
-from trtready.pipeline.benchmark import feeds_to_time
+from trtready.pipeline.benchmark import feeds_to_time, timed_alone
 from trtready.pipeline.build import Build
 from trtready.pipeline.context import Context
 from trtready.pipeline.engines import engines_of
@@ -84,8 +84,7 @@ def _on_the_gpu(context: Context, setup: CheckSetup, build: Build, candidate: Ca
             return replace(candidate, failure=checked.reason)
     context.listener("Timing a candidate", None)
     try:
-        machine = context.workers.machine.result()
-        timed = benchmark_engine(machine, engine, None, feeds_to_time(context, setup), context.options)
+        timed = timed_alone(context, engine, feeds_to_time(context, setup))
     except NotTimed as error:
         return replace(candidate, failure=str(error))
     return replace(candidate, median_ms=sum(point.subject.median for point in timed.points))

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from trtready.backends.card_host import CardHost
 from trtready.backends.machine import Machine, Product, probe
 from trtready.options import Options
 from trtready.output.store import digest_of
@@ -25,6 +26,8 @@ class Workers:
         self.target, self._options = target, options
         self._children = ExitStack()
         self._digests: dict[tuple[Path, Version], Future[str]] = {}
+        self.card = self._children.enter_context(CardHost(target, options.device, self._end_builder))
+        """Where engines and the CUDA provider run. It and the builder take turns on the card."""
         self.threads = ThreadPoolExecutor(3)
         self.builder_thread = ThreadPoolExecutor(1)
         """Parses and builds, in the order asked. A child that it starts lives only as long as this thread."""
@@ -43,6 +46,15 @@ class Workers:
             self._digests[key] = self.threads.submit(digest_of, path)
         return self._digests[key]
 
+    def free_card(self) -> None:
+        """End every child that may hold the card."""
+        self.card.close()
+        self._end_builder()
+
+    def _end_builder(self) -> None:
+        if "builder" in vars(self):
+            self.builder.leave_card()
+
     @property
     def log(self) -> str:
         """TensorRT's, if it was started."""
@@ -57,13 +69,13 @@ class Workers:
         from trtready.backends.tensorrt.builder import EngineBuilder
 
         options = dataclasses.replace(self._options, timeout=self._options.timeout or BUILD_SECONDS)
-        return self._children.enter_context(EngineBuilder(self.target, options))
+        return self._children.enter_context(EngineBuilder(self.target, options, make_room=self.card.close))
 
     @cached_property
     def runtime(self) -> "Runtime":
         from trtready.backends.onnxruntime import Runtime
 
-        return self._children.enter_context(Runtime(self._options.timeout or RUN_SECONDS, self._options.device))
+        return self._children.enter_context(Runtime(self._options.timeout or RUN_SECONDS, self.card))
 
     def __enter__(self) -> Self:
         return self

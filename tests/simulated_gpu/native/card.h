@@ -12,6 +12,7 @@ enum {
     OUT_OF_MEMORY = 2,
     NOT_INITIALIZED = 3,
     INSUFFICIENT_DRIVER = 35,
+    DEVICE_UNAVAILABLE = 46,
     NO_DEVICE = 100,
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
@@ -28,7 +29,7 @@ enum {
 
 // Read from the file `card`, which `SimulatedGpu.set` writes.
 typedef struct {
-    int count, major, minor, cuda, init_error;
+    int count, major, minor, cuda, init_error, exclusive;
     size_t bytes;
     char driver[32], name[96];
 } Card;

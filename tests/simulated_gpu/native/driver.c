@@ -1,7 +1,10 @@
 // libcuda. Device memory is host memory, but misuse of contexts, addresses and stream capture fails as on a card.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
+#include <sys/file.h>
+#include <unistd.h>
 
 #include "card.h"
 
@@ -11,8 +14,8 @@ __attribute__((constructor)) static void read_card(void) {
     char path[4096];
     snprintf(path, sizeof path, "%s/card", getenv("SIMULATED_GPU"));
     FILE *file = fopen(path, "r");
-    if (!file || fscanf(file, "%d %d.%d %d %d %zu %31s %95[^\n]", &card.count, &card.major, &card.minor, &card.cuda,
-                        &card.init_error, &card.bytes, card.driver, card.name) != 8)
+    if (!file || fscanf(file, "%d %d.%d %d %d %d %zu %31s %95[^\n]", &card.count, &card.major, &card.minor, &card.cuda,
+                        &card.init_error, &card.exclusive, &card.bytes, card.driver, card.name) != 9)
         abort();
     fclose(file);
 }
@@ -79,13 +82,32 @@ int cuDeviceTotalMem_v2(size_t *total, int device) {
     return SUCCESS;
 }
 
+// In exclusive-process mode, the first process with a context keeps the card until it ends. A refusal is logged.
+int simulated_hold_card(void) {
+    static int is_held;
+    if (is_held || !card.exclusive) return SUCCESS;
+    char path[4096];
+    snprintf(path, sizeof path, "%s/card", getenv("SIMULATED_GPU"));
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    is_held = !flock(file, LOCK_EX | LOCK_NB);
+    if (is_held) return SUCCESS;
+    close(file);
+    snprintf(path, sizeof path, "%s/error.log", getenv("SIMULATED_GPU"));
+    FILE *log = fopen(path, "a");
+    fputs("{\"message\": \"a second process asked for an exclusive card\"}\n", log);
+    fclose(log);
+    return DEVICE_UNAVAILABLE;
+}
+
 int cuDevicePrimaryCtxRetain(void **context, int device) {
+    TRY(simulated_hold_card());
     *context = &card;
     simulated_retains++;
     return initialized ? SUCCESS : NOT_INITIALIZED;
 }
 
 int cuCtxSetCurrent(void *context) {
+    if (context) TRY(simulated_hold_card());
     current_context = context;
     return SUCCESS;
 }

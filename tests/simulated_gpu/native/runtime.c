@@ -1,9 +1,9 @@
-// libcudart 13, on top of the driver. `stubs.py` adds an empty function for all else, kernel launches included.
+// libcudart 12 or 13, on top of the driver. `stubs.py` adds an empty function for all else, kernel launches included.
 #include <driver_types.h>
 
 #include "card.h"
 
-enum { VERSION = 13000 };
+enum { VERSION = 1000 * CUDA_MAJOR };
 
 static __thread int last_error;
 
@@ -71,6 +71,11 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
     };
     strcpy(properties->name, card.name);
     return start();
+}
+
+// CUDA 12's name for it.
+int cudaGetDeviceProperties_v2(struct cudaDeviceProp *properties, int device) {
+    return cudaGetDeviceProperties(properties, device);
 }
 
 // Memory

@@ -47,8 +47,14 @@ class EngineBuilder(Closable):
     A model's faults come back as data, crashes and time-outs included. The machine's and our own are raised.
     """
 
-    def __init__(self, target: Product, options: Options, gpu: Gpu | None = None) -> None:
-        """`gpu` is the card that `machine.probe` found. It may be set later, before `build`."""
+    def __init__(
+        self, target: Product, options: Options, gpu: Gpu | None = None, make_room: Callable[[], None] = lambda: None
+    ) -> None:
+        """`gpu` is the card that `machine.probe` found. It may be set later, before `build`.
+
+        `make_room` ends whichever other process of ours holds the card.
+        """
+        self._make_room, self._may_hold_card = make_room, False
         self.target = target
         self.gpu = gpu
         self._options = options
@@ -109,6 +115,12 @@ class EngineBuilder(Closable):
         """Stop a build that another thread is waiting for. That thread gets `ChildCancelled`."""
         self._service.restart()
 
+    def leave_card(self) -> None:
+        """End the child if it has worked, since TensorRT keeps the card until then. The next call must be `parse`."""
+        if self._may_hold_card:
+            self._model, self._may_hold_card = None, False
+            self._service.child.close()
+
     def close(self) -> None:
         self._service.close()
 
@@ -127,6 +139,8 @@ class EngineBuilder(Closable):
 
     def _call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run a function in the child, and collect what TensorRT logged meanwhile."""
+        self._make_room()
+        self._may_hold_card = True
         child = self._service.ready()
         try:
             return child.call(function, *args, **kwargs)

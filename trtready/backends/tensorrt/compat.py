@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtready.backends.machine import INSTALL, MODULES, Gpu, Product, rtx_capabilities
+from trtready.backends.machine import INSTALL, MODULES, Gpu, Product, check_release, rtx_capabilities
 from trtready.backends.tensorrt.layers import DROPPED_TARGETS, LAYER_LIST
 from trtready.errors import InputError, MachineError
 from trtready.options import Options, StrPath
@@ -39,11 +39,6 @@ def type_name(dtype: Any) -> str:
     return _TYPE_NAMES.get(dtype.name, str(dtype.name).lower())
 
 
-def polygraphy_environment(target: Product) -> dict[str, str]:
-    """The variable that makes Polygraphy import this TensorRT."""
-    return {"POLYGRAPHY_USE_TENSORRT_RTX": "1" if target == "rtx" else "0"}
-
-
 class Library:
     """One TensorRT, with its plugins loaded. TensorRT gives the reason for a failure only to its logger."""
 
@@ -55,6 +50,7 @@ class Library:
         self.trt: Any = trt
         self.target = target
         self.version = str(trt.__version__)
+        check_release(target, self.version)
         self.lines: list[str] = []
         self.errors: list[str] = []
         self.remarks: list[str] = []
@@ -122,6 +118,11 @@ class Library:
             config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
         if options.hardware_compatible:
             level = _COMPATIBILITY[options.hardware_compatible]
+            if not hasattr(trt.HardwareCompatibilityLevel, level):
+                raise MachineError(
+                    f"TensorRT {self.version} has no --hardware-compatible {options.hardware_compatible}",
+                    "install 10.9 or later, or use ampere+",
+                )
             config.hardware_compatibility_level = getattr(trt.HardwareCompatibilityLevel, level)
         if self.target == "rtx" and (capabilities := rtx_capabilities(options, gpu)):
             config.num_compute_capabilities = len(capabilities)

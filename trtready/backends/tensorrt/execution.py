@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +33,8 @@ class Execution:
         self._aliased = {name: library.aliased_input(engine, name) for name in loaded.outputs}
         self._allocator = _allocator(library.trt, self._buffers)
         self._outputs: dict[str, Placed | None] = {}
+        self._allocated_by_callback: set[str] = set()
+        """TensorRT keeps an output's allocator, and asks it in every later run, whatever the profile."""
         self._profile: int | None = None
         self.context = loaded.new_context(waits_for_kernels)
 
@@ -63,8 +66,13 @@ class Execution:
 
     def run(self, feed: Mapping[str, NDArray[Any] | Placed], wanted: Collection[str]) -> Feed:
         """Run once, and return these outputs as new arrays."""
-        self.bind(feed)
-        self.enqueue(self._stream.handle)
+        try:
+            self.bind(feed)
+            self.enqueue(self._stream.handle)
+        except BaseException:
+            with suppress(LibraryError):  # What was enqueued still reads the caller's tensors, and our buffers.
+                self._stream.wait()
+            raise
         self._stream.wait()
         outputs = self.outputs()
         return {name: self._fetched(outputs[name]) for name in wanted}
@@ -98,7 +106,8 @@ class Execution:
 
     def _bind_output(self, name: str, inputs: Mapping[str, int]) -> Placed | None:
         shape = self._shape_of(name)
-        if -1 in shape:
+        if -1 in shape or name in self._allocated_by_callback:
+            self._allocated_by_callback.add(name)
             # An address that is left from another run may have been freed.
             self._require(self.context.set_tensor_address(name, 0))
             self._require(self.context.set_output_allocator(name, self._allocator))

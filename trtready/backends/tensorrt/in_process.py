@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,8 @@ class OpenEngine:
         with self._lock:
             if self._is_open:
                 self._is_open = False
-                with self._card.in_use():
+                # After a kernel's fault CUDA refuses every call, which must not hide the error of that run.
+                with self._held, suppress(LibraryError), self._card.in_use():
                     self._held.close()
                 self._card.close()
 

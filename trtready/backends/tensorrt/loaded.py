@@ -95,6 +95,12 @@ class LoadedEngine:
             raise does_not_load(library.target, self.why_it_failed())
         self._runtime_config: Any = None
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
+        for name in names:
+            if (layout := self.engine.get_tensor_format(name)) != self.library.trt.TensorFormat.LINEAR:
+                raise InputError(
+                    f"the engine lays {name!r} out as {layout.name}, and trtready passes only row-major tensors",
+                    "build it without --inputIOFormats and --outputIOFormats",
+                )
         inputs = [name for name in names if self.engine.get_tensor_mode(name) == self.library.trt.TensorIOMode.INPUT]
         self.outputs = {name: self._type(name) for name in names if name not in inputs}
         """NumPy's name for each output's type."""

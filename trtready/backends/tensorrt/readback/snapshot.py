@@ -37,7 +37,7 @@ CLASSES = {
     "LRN": ("ILRNLayer", "window_size alpha beta k"),
     "MATRIX_MULTIPLY": ("IMatrixMultiplyLayer", "op0 op1"),
     "NMS": ("INMSLayer", "bounding_box_format topk_box_limit"),
-    "NORMALIZATION": ("INormalizationLayer", "axes epsilon num_groups is_v2"),
+    "NORMALIZATION": ("INormalizationLayer", "axes epsilon num_groups is_v2?"),
     "ONE_HOT": ("IOneHotLayer", "axis"),
     "PADDING": ("IPaddingLayer", "pre_padding_nd post_padding_nd"),
     "POOLING": ("IPoolingLayer", f"type window_size_nd average_count_excludes_padding {_WINDOW}"),
