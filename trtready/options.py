@@ -277,6 +277,9 @@ class Options:
     triton: StrPath | None = field(
         default=None, metadata=_spec("Write the engine into this Triton model repository.", "none", path, "REPO")
     )
+    triton_batching: bool = field(
+        default=False, metadata=_spec("Let Triton join requests: no row depends on another.", "none", switch)
+    )
 
     def __post_init__(self) -> None:
         for name in SPECS:

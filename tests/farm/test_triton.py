@@ -8,9 +8,15 @@ from pathlib import Path
 import pytest
 from google.protobuf import text_format
 
+import trtready
+from tests import support
+from trtready.backends import machine
 from trtready.errors import InputError
+from trtready.farm import worker
+from trtready.farm.plan import read_plan
 from trtready.options import Options
-from trtready.output.triton import check_triton, config_text, deliver
+from trtready.output.triton import check_triton, deliver
+from trtready.output.triton_config import config_text, server_notes
 from trtready.report import Engine, Report
 from trtready.report.findings import Boundary, ShapeRange
 
@@ -48,8 +54,15 @@ def send(tmp_path):
     return send
 
 
-def test_a_shared_first_dimension_becomes_the_batch():
+def test_triton_is_given_no_batch_to_fill_unless_asked():
     config = parsed(config_text(BATCHED, {}))
+    assert (config.max_batch_size, config.input[0].dims, config.output[0].dims) == (0, [-1, -1], [-1, -1, 8])
+    assert not config.HasField("dynamic_batching")
+
+
+def test_on_request_a_shared_first_dimension_becomes_the_batch():
+    config = parsed(config_text(replace(BATCHED, options={"triton_batching": True}), {}))
+    assert config.HasField("dynamic_batching")
     assert (config.platform, config.max_batch_size) == ("tensorrt_plan", 32)
     assert (config.input[0].dims, config.output[0].dims) == ([-1], [-1, 8])
     assert config.output[0].data_type == SCHEMA["TYPE_BF16"]
@@ -63,20 +76,49 @@ def test_a_shared_first_dimension_becomes_the_batch():
         {"dims": [{"batch": [2, 4, 32], "length": [1, 8, 64]}]},
     ],
 )
-def test_otherwise_the_shapes_are_whole(change):
-    config = parsed(config_text(replace(BATCHED, **change), {}))
-    assert (config.max_batch_size, config.input[0].dims) == (0, [-1, -1])
+def test_batching_is_refused_without_a_batch(change):
+    with pytest.raises(InputError, match="--triton-batching needs"):
+        config_text(replace(BATCHED, options={"triton_batching": True}, **change), {})
 
 
-def test_shape_inputs_scalars_profiles_and_awkward_names():
+@pytest.mark.parametrize(
+    ("graph", "problem"),
+    [
+        ("(float[2] x, float k) => (float[2] y) { y = Mul(x, k) }", "input 'k', which is a scalar"),
+        ("(float[2] x) => (float y) { y = ReduceSum<keepdims = 0>(x) }", "output 'y', which is a scalar"),
+        ("(float[2, 0] x) => (float[2, 0] y) { y = Neg(x) }", "dimension of 0"),
+    ],
+)
+def test_what_triton_cannot_load_is_refused_before_the_build(graph, problem, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "choose_target", lambda _: "tensorrt")
+    monkeypatch.setattr("trtready.pipeline.run.Build", None)
+    model = support.write(support.model(graph))
+    with pytest.raises(InputError, match=problem):
+        trtready.prepare(model, output=tmp_path / "out", triton=tmp_path / "repository")
+    (tmp_path / "plan.toml").write_text(f"[[models]]\npath = '{model}'\n")
+    (job,) = read_plan(tmp_path / "plan.toml")
+    with pytest.raises(InputError, match=problem):
+        worker._prepare(job, replace(job.options, output=tmp_path / "out", triton=tmp_path / "repository"))
+    assert not (tmp_path / "repository").exists()
+
+
+def test_the_server_options_that_a_plan_needs_are_named():
+    setting = "--backend-config=tensorrt,version-compatible=true"
+    assert setting in config_text(replace(BATCHED, options={"version_compatible": True}), {})
+    notes = server_notes(Options(triton="repository", version_compatible=True, plugin=["a.so", "b.so"]))
+    assert setting in notes[0] and "'--backend-config=tensorrt,plugins=a.so;b.so'" in notes[1]
+    assert not server_notes(Options(version_compatible=True))
+
+
+def test_shape_inputs_profiles_and_awkward_names():
     name = 'a"}\n# \\ é'
     ranges = {name: ShapeRange([1], [2], [3], values=True)}
     report = replace(
-        BATCHED, inputs=[Boundary(name, "int64", [])], profiles=[ranges] * 2, dims=[{"batch": [4] * 3}] * 2
+        BATCHED, inputs=[Boundary(name, "int64", [1])], profiles=[ranges] * 2, dims=[{"batch": [4] * 3}] * 2
     )
     config = parsed(config_text(report, {}))
     (port,) = config.input
-    assert (port.name, port.is_shape_tensor, port.dims, port.HasField("reshape")) == (name, True, [1], True)
+    assert (port.name, port.is_shape_tensor, port.dims) == (name, True, [1])
     assert (config.output[0].dims, config.instance_group[0].profile) == ([4, -1, 8], ["0", "1"])
 
 
@@ -94,7 +136,7 @@ def test_an_edited_config_is_never_overwritten(send, tmp_path):
         config, plan, plans = send(built(89, hashes=hashes), "again")
         assert (config.HasField("dynamic_batching"), plan, plans) == (True, "again", {"8.9": "again"})
     with pytest.raises(InputError, match="was edited"):
-        send(built(89, dims=[{"batch": [1, 1, 2]}]), "other")
+        send(built(89, dims=[{"batch": [2, 2, 2]}]), "other")
     assert (tmp_path / "repository/net/1/model.plan").read_text() == "again"
 
 

@@ -29,6 +29,7 @@ from trtready.output.folder import ENGINE, REPORT, check_folder, holds_a_success
 from trtready.output.repro import write_repro
 from trtready.output.store import source_digest
 from trtready.output.triton import deliver, model_name
+from trtready.output.triton_config import server_notes
 from trtready.pipeline.assemble import Result, Run, assemble, describe, graph_outcomes
 from trtready.pipeline.blame import refused_by_tables
 from trtready.pipeline.context import Context
@@ -76,9 +77,16 @@ def check(model: ModelLike, options: Options) -> Report:
 
 
 def run_prepare(
-    model: ModelLike, options: Options, listener: Listener = silent, workers: Workers | None = None
+    model: ModelLike,
+    options: Options,
+    listener: Listener = silent,
+    workers: Workers | None = None,
+    delivers: bool = True,
 ) -> Report:
-    """`workers` lets many runs with equal options share their child processes."""
+    """`workers` lets many runs with equal options share their child processes.
+
+    Without `delivers`, the engine is made fit for `--triton`, and the caller writes it there.
+    """
     target = machine.choose_target(options.target)
     preflight(options, target)
     listener("Reading the model", None)
@@ -110,6 +118,7 @@ def run_prepare(
             _about(context),
             from_folder=route(folder, source.path),
             folder=str(folder),
+            notes=server_notes(options),
             files=[*written, _PAGE, REPORT],
             hashes=_hashes(context, result, written, sources | others),
             trtexec=trtexec_line(target, options, result.known.profiles, [port.name for port in result.known.outputs]),
@@ -119,14 +128,14 @@ def run_prepare(
         report = assemble(about, result)
         if context.cache:
             context.cache.keep(report)
-            report = assemble(dataclasses.replace(about, notes=context.cache.notes), result)
+            report = assemble(dataclasses.replace(about, notes=[*about.notes, *context.cache.notes]), result)
         if report.machine_fault and holds_a_success(folder):
             note = f"Nothing was written: the earlier result in {folder} is as it was."
             return assemble(dataclasses.replace(about, files=[], notes=[note]), result)
         (staging / _PAGE).write_text(to_html(report), encoding="utf-8", errors="backslashreplace")
         (staging / REPORT).write_text(to_json(report), encoding="utf-8")
         publish(staging, folder, report.files)
-    if options.triton and report.status == "ready":
+    if delivers and options.triton and report.status == "ready":
         deliver(report, folder / ENGINE, Path(options.triton), model_name(source.path))
     return report
 

@@ -62,10 +62,8 @@ class Worker:
 def _prepare(job: PlannedBuild, options: Options) -> Report:
     """One build, in the child. Triton is left to the head, so that the plans for all GPU types meet in one entry."""
     from trtready.api.prepare import run_prepare
-    from trtready.output.triton import check_triton
 
-    check_triton(machine.choose_target(options.target), options)
-    return run_prepare(job.model, for_gpu(job, replace(options, triton=None)))
+    return run_prepare(job.model, for_gpu(job, options), delivers=False)
 
 
 def for_gpu(job: PlannedBuild, options: Options) -> Options:

@@ -9,26 +9,12 @@ import re
 import shutil
 from pathlib import Path
 
-from google.protobuf.text_encoding import CEscape
-
-from trtready.backends.machine import dotted
-from trtready.backends.tensorrt.compat import RENAMED
 from trtready.errors import InputError, MachineError
 from trtready.options import SPECS, Options
 from trtready.output.scratch import scratch_folder
+from trtready.output.triton_config import config_text
 from trtready.report import Report
-from trtready.report.findings import Boundary
 
-_TYPES = {
-    "bool": "BOOL",
-    "uint8": "UINT8",
-    "int8": "INT8",
-    "int32": "INT32",
-    "int64": "INT64",
-    "float16": "FP16",
-    "bfloat16": "BF16",
-    "float32": "FP32",
-}
 _HEADER = "# Written by trtready, which never overwrites your edits. Digest: "
 _LISTED_PLAN = re.compile(r'value: "model_sm([0-9]+)\.plan"')
 _LINEAGE = ".trtready-lineage"
@@ -37,6 +23,8 @@ _LINEAGE = ".trtready-lineage"
 def check_triton(target: str, options: Options) -> None:
     """Raise InputError if --triton cannot work with these options."""
     if options.triton is None:
+        if options.triton_batching:
+            raise InputError("--triton-batching needs --triton: give the folder of a model repository")
         return
     if target != "tensorrt":
         raise InputError(
@@ -145,47 +133,3 @@ def _lineage(report: Report) -> str:
     model = {name: digest for name, digest in report.hashes.items() if name.startswith("model.onnx")}
     options = {name: value for name, value in report.options.items() if SPECS[name].affects == "engine"}
     return _digest(json.dumps([model, options, repr(report.profiles), report.engine.version], sort_keys=True))
-
-
-def config_text(report: Report, plans: dict[int, str]) -> str:
-    """The body of `config.pbtxt`. `plans` holds the file names by compute capability."""
-    shape_inputs = {name for profile in report.profiles for name, sizes in profile.items() if sizes.values}
-    output_names = {port.name for port in report.outputs}
-    batch = 0 if shape_inputs else _largest_batch(report)
-    lines = ['platform: "tensorrt_plan"', f"max_batch_size: {batch}"]
-    for side, ports in (("input", report.inputs), ("output", report.outputs)):
-        for port in ports:
-            if port.type not in _TYPES or port.shape is None:
-                raise InputError(f"--triton: Triton cannot take the {side} {port.name!r}, of type {port.type}")
-            dims = [_size(report, size) for size in (port.shape[1:] if batch else port.shape)]
-            name = RENAMED + port.name if side == "input" and port.name in output_names else port.name
-            fields = [f'name: "{CEscape(name.encode(), as_utf8=False)}"', f"data_type: TYPE_{_TYPES[port.type]}"]
-            fields.append(f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }")
-            if side == "input" and port.name in shape_inputs:
-                fields.append("is_shape_tensor: true")
-            lines.append(f"{side} {{ {' '.join(fields)} }}")
-    if len(report.profiles) > 1:
-        numbers = json.dumps([str(index) for index in range(len(report.profiles))])
-        lines.append(f"instance_group {{ kind: KIND_GPU profile: {numbers} }}")
-    lines += [f'cc_model_filenames {{ key: "{dotted(key)}" value: "{name}" }}' for key, name in sorted(plans.items())]
-    return "\n".join(lines) + "\n"
-
-
-def _size(report: Report, size: int | str) -> int:
-    """A dimension as the engine has it: -1, unless every profile gives it the same one size."""
-    if isinstance(size, int):
-        return size
-    sizes = {number for ranges in report.dims for number in ranges.get(size, [-1])}
-    return sizes.pop() if len(sizes) == 1 else -1
-
-
-def _largest_batch(report: Report) -> int:
-    """`max_batch_size`: 0, unless all tensors start with one dimension that reaches down to 1, and have more."""
-    ports: list[Boundary] = report.inputs + report.outputs
-    name = report.inputs[0].shape[0] if report.inputs and report.inputs[0].shape else None
-    if not isinstance(name, str) or not all(port.shape and port.shape[0] == name for port in ports):
-        return 0
-    if any(len(port.shape or ()) < 2 or name in (port.shape or ())[1:] for port in ports):
-        return 0
-    sizes = [number for ranges in report.dims for number in ranges.get(name, [])]
-    return max(sizes) if sizes and min(sizes) == 1 < max(sizes) else 0

@@ -14,6 +14,7 @@ from trtready.graph.collector import collector_paused
 from trtready.graph.save import WEIGHTS_SUFFIX, save
 from trtready.outcome import Outcome
 from trtready.output.folder import ENGINE, MODEL, MODEL_FILES
+from trtready.output.triton_config import check_boundary
 from trtready.pipeline.assemble import Result, describe, graph_outcomes
 from trtready.pipeline.benchmark import time_result
 from trtready.pipeline.blame import may_build_anyway, refused_by_tables
@@ -78,6 +79,8 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid) -> tuple[Result,
         stages.record("repair", refused_by_tables(prepared))
         return Result(describe(prepared), stages.completed(), files), None
 
+    if options.triton:
+        check_boundary(describe(prepared), options.triton_batching)
     setup = check_setup(context, prepared)
     converts = bool(options.precision or options.io_precision)
     changes = converts or (avoid.speeds_up and has_work(options, prepared))
