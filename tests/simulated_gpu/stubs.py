@@ -36,6 +36,11 @@ ALWAYS = {
     ),
 }
 """By the major version of CUDA that the installed ONNX Runtime is for."""
+LOOKED_UP = (
+    "cuFuncSetAttribute cuLaunchCooperativeKernel cuLaunchKernel cuLinkAddData_v2 cuLinkAddFile_v2 cuLinkComplete "
+    "cuLinkCreate_v2 cuLinkDestroy cuModuleGetFunction cuModuleLoadData cuModuleUnload"
+)
+"""An older CUDA provider does not load unless the driver has these."""
 
 # The CUDA runtime's wheel lacks this header, which `driver_types.h` includes.
 HOST_DEFINES = """
@@ -88,7 +93,8 @@ def _compile(folder, provider, headers, major):
         subprocess.run(["gcc", *flags, "-o", library, *inputs], cwd=folder, check=True)
 
     (folder / "crt" / "host_defines.h").write_text(HOST_DEFINES)
-    gcc(DRIVER, SOURCES / "driver.c", "-ldl", "-lpthread")
+    (folder / "empty.c").write_text("".join(f"int {name}(void) {{ return 0; }}\n" for name in LOOKED_UP.split()))
+    gcc(DRIVER, SOURCES / "driver.c", "empty.c", "-ldl", "-lpthread")
     for library, names in _imports_of(provider, major).items():
         # A function that the sources leave out does nothing, and reports success.
         empty = [f"__attribute__((weak)) long {name}(void) {{ return 0; }}\n" for name in sorted(names)]
