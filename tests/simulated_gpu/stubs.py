@@ -38,7 +38,7 @@ ALWAYS = {
 """By the major version of CUDA that the installed ONNX Runtime is for."""
 LOOKED_UP = (
     "cuFuncSetAttribute cuLaunchCooperativeKernel cuLaunchKernel cuLinkAddData_v2 cuLinkAddFile_v2 cuLinkComplete "
-    "cuLinkCreate_v2 cuLinkDestroy cuModuleGetFunction cuModuleLoadData cuModuleUnload"
+    "cuLinkCreate_v2 cuLinkDestroy cuModuleGetFunction cuModuleLoadData cuModuleUnload cuFuncSetCacheConfig"
 )
 """An older CUDA provider does not load unless the driver has these."""
 

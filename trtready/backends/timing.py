@@ -4,13 +4,14 @@ Each `time_*` function runs in a child process, which frees the GPU's memory as 
 """
 
 import ctypes
+import math
 import os
 import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -200,11 +201,20 @@ def time_cuda_provider(model: SerialisedModel, tf32: bool, feed: Feed, method: M
     session.run_with_iobinding(binding)
     outputs = binding.get_outputs()
     for value in outputs:
-        harness.add_output(value.data_ptr(), value.tensor_size_in_bytes())
+        harness.add_output(value.data_ptr(), _bytes_of(value))
     without_waiting = onnxruntime.RunOptions()
     without_waiting.add_run_config_entry("disable_synchronize_execution_providers", "1")
     samples = harness.time(lambda _: session.run_with_iobinding(binding, without_waiting), method)
     return samples, nodes_on_cpu(session)
+
+
+def _bytes_of(value: Any) -> int:
+    """The size of an `OrtValue`, which older releases do not give."""
+    if hasattr(value, "tensor_size_in_bytes"):
+        return int(value.tensor_size_in_bytes())
+    bits = {"tensor(float)": 32, "tensor(double)": 64}.get(value.data_type())
+    bits = bits or int(next(iter(re.findall(r"\d+", value.data_type())), 8))
+    return math.prod(map(int, value.shape())) * bits // 8
 
 
 def time_cpu_provider(model: SerialisedModel, feed: Feed, seconds: float) -> Samples:
