@@ -63,7 +63,7 @@ _runners: dict[int, Any] = {}
 
 
 def _open(key: int, target: Product, path: Path, options: Options) -> Interface:
-    plugins = tuple(map(os.fspath, options.plugin))
+    plugins = tuple(map(str, options.plugin))
     _engines[key] = LoadedEngine(_library(target, plugins), path, options.version_compatible)
     return _engines[key].interface
 
