@@ -4,14 +4,17 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 import trtready
 from tests import support
 from trtready.backends import machine
+from trtready.backends.onnxruntime import Runtime
 from trtready.backends.tensorrt.engine import EngineRunner
 from trtready.errors import InputError, MachineError
 from trtready.options import Options
+from trtready.serialised import SerialisedModel
 
 MODEL = support.model(
     "(float[batch, 8] x) => (float[batch, 8] y) { h = MatMul(x, w) y = Tanh(h) }", w=support.normal(8, 8)
@@ -87,15 +90,29 @@ def test_a_card_that_is_too_small_names_sizes_that_then_fit(simulated_gpu, on_gp
     assert on_gpu(NEGATION, dim="batch=1:2:16", benchmark=False).stage("engine_check").status == "passed"
 
 
-def test_one_process_at_a_time_holds_the_card(simulated_gpu, on_gpu, folder, tmp_path):
-    """The simulator logs an error, which fails the test, if a second one asks for it."""
+def test_the_engine_and_the_provider_take_turns_where_only_one_fits(simulated_gpu, on_gpu):
+    """Each needs 6 MiB for the weights."""
+    model = support.model("(float[1, 1024] x) => (float[1, 1536] y) { y = MatMul(x, w) }", w=support.normal(1024, 1536))
+    simulated_gpu.set(memory_mib=11)
+    check = on_gpu(model, dim=None, benchmark=False).stage("engine_check")
+    assert (check.status, "(CUDA)" in check.reason, "(CPU)" in check.reason) == ("passed", True, False)
+
+
+@pytest.mark.skipif(HAS_CUDA_12_WHEELS, reason="the CPU kernel that stands in for CUDA's truncates in QuantizeLinear")
+def test_calibration_takes_its_turn_on_the_card(simulated_gpu, on_gpu, tmp_path):
     simulated_gpu.set(exclusive=True)
     np.savez(tmp_path / "samples.npz", x=support.normal(64, 8))
     report = on_gpu(precision="int8", calibration=tmp_path / "samples.npz", max_error="0.5")
     assert "(CUDA)" in report.stage("engine_check").reason
     assert report.benchmark.points[0].float16 and report.benchmark.points[0].baseline
+
+
+def test_one_process_at_a_time_holds_the_card(simulated_gpu, on_gpu):
+    """The simulator logs an error, which fails the test, if a second one asks for it."""
+    simulated_gpu.set(exclusive=True)
+    report = on_gpu()
+    assert ("(CUDA)" in report.stage("engine_check").reason, report.benchmark.points[0].speedup) == (True, 2)
     simulated_gpu.set(fault="outputs['y'] += 1")
-    simulated_gpu.clear_log()
     assert on_gpu().status == "mismatch"
     assert any(not build.delivered for build in simulated_gpu.builds), "the builder and the engines took turns"
 
@@ -131,6 +148,24 @@ def test_the_speed_up_is_over_the_original_while_that_is_at_hand(on_gpu, folder,
     benchmark = trtready.bench(folder).benchmark
     assert benchmark.points[0].baseline.label == "CUDA provider, prepared model"
     assert "may overstate the speed-up" in benchmark.notes[0]
+
+
+def test_a_shape_input_outside_its_range_is_a_gap_and_no_error(on_gpu):
+    model = support.model("(float[1] x, int64[1] n) => (float[a] y) { y = Expand(x, n) }")
+    ranges = {"min_shapes": "n:1", "opt_shapes": "n:2", "max_shapes": "n:4", "dim": None}
+    report = on_gpu(model, inputs={"x": np.float32([1]), "n": np.int64([9])}, benchmark=False, **ranges)
+    check = report.stage("engine_check")
+    assert (check.status, "outside the profile" in check.gaps[0]) == ("passed", True)
+    assert any("will refuse them: n [9]" in note for note in report.notes)
+
+
+def test_the_lowest_opset_keeps_the_cuda_providers_kernels(on_gpu, tmp_path):
+    """From opset 22 on, the provider has no MaxPool."""
+    graph = "g (float[1, 2, 4, 4] x) => (float[1, 2, 3, 3] y) { y = MaxPool<kernel_shape = [2, 2]>(x) }"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 22]> {graph}')
+    assert on_gpu(model, dim=None, verify=False, benchmark=False).source.prepared_opset == 21
+    with Runtime() as runtime:
+        assert runtime.load(SerialisedModel.read(tmp_path / "out" / "model.onnx"), "cuda").on_cpu == []
 
 
 def test_an_engine_with_a_vectorised_layout_is_refused(simulated_gpu, on_gpu, folder):

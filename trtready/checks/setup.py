@@ -90,4 +90,4 @@ class CheckSetup:
         return self.sampler.cost.work(self.prepared.plan.sizing.point_of(feed.shapes))
 
     def in_profile(self, feed: Feed) -> bool:
-        return self.prepared.plan.holds(feed.shapes)
+        return self.prepared.plan.holds(feed.shapes) and not self.prepared.declared.values_outside(feed.arrays)

@@ -1,6 +1,5 @@
 """The order of the stages, from a source to a filled staging folder, and the one retry loop."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -29,7 +28,6 @@ from trtready.pipeline.speed import cache_notes, has_work, speed_up
 from trtready.pipeline.stages import Stages
 from trtready.precision.convert import convert
 from trtready.profiles.plan import ProfilePlan
-from trtready.profiles.request import Shapes
 from trtready.quantisation.engine import check_quantised_engine, confirmed
 from trtready.quantisation.stage import Quantised, Task, quantise
 from trtready.rewrite.prepared import Prepared
@@ -57,13 +55,15 @@ def graph_stage(context: Context, avoid: Avoid, dequantises: bool = False) -> Pr
     target = make_target(context.workers.target, context.options, avoid.misread, avoid.heeded)
     prepared = prepare_graph(context.source, context.options, target, context.feeds, context.left_out, dequantises)
     plan = avoid.narrowed(prepared.plan)
-    notes = [*context.notes, *prepared.notes, *avoid.notes, *_inputs_outside(plan, context.examples)]
+    notes = [*context.notes, *prepared.notes, *avoid.notes, *_inputs_outside(context, prepared, plan)]
     return with_emulation_figure(replace(prepared, plan=plan, notes=notes))
 
 
-def _inputs_outside(plan: ProfilePlan, examples: Sequence[Shapes]) -> list[str]:
+def _inputs_outside(context: Context, prepared: Prepared, plan: ProfilePlan) -> list[str]:
     """Return a note if the engine would refuse some of the user's own inputs."""
-    outside = next((shapes for shapes in examples if not plan.holds(shapes)), None)
+    shapes = (shapes for shapes in context.examples if not plan.holds(shapes))
+    values = (prepared.declared.values_outside(feed.arrays) for feed in context.feeds)
+    outside = next(shapes, None) or next(filter(None, values), None)
     if outside is None or plan.blockers:
         return []
     shown = ", ".join(f"{name} {shape}" for name, shape in outside.items())

@@ -42,6 +42,15 @@ class Declared:
     states: list[State] = field(default_factory=list)
     """The inputs that take an earlier step's outputs, as the file shows them."""
 
+    def values_outside(self, arrays: Mapping[str, dtypes.Array]) -> dict[str, list[int]]:
+        """Return the values of each shape input that lies outside its range."""
+        outside = {}
+        for name, (low, _, high) in self.values.items():
+            numbers = arrays[name].ravel().tolist() if name in arrays else []
+            if not all(least <= number <= most for least, number, most in zip(low, numbers, high, strict=False)):
+                outside[name] = numbers
+        return outside
+
 
 def declare_inputs(
     model: Model,
