@@ -230,6 +230,12 @@ def test_the_search_holds_a_passing_set_whenever_it_stops():
     assert passes(fewest(range(32), range(32, 64), lambda _: 1, passes, 3))
 
 
+def test_the_search_gives_up_on_an_error_that_is_everywhere():
+    tried = []
+    assert fewest([], range(500), lambda _: 1, tried.append, 100) == list(range(500))
+    assert len(tried) < 13
+
+
 def test_the_conversion_is_checked_on_inputs_that_it_has_not_seen(prepare):
     report = prepare(dense("t = Tanh(h)"), build=False)
     measured = {comparison.inputs for comparison in report.comparisons if comparison.stage == "repair_check"}

@@ -24,6 +24,7 @@ from trtready.precision.boundary import cache_notes, chosen_ports
 from trtready.precision.needs import Reasons
 from trtready.precision.plan import Conversion, boundary_types, widened
 from trtready.precision.retype import retyped
+from trtready.precision.screen import Screen
 from trtready.precision.search import fewest
 from trtready.precision.summary import completed, has_products, worded, work_of
 from trtready.precision.trials import Trials, trials_for, unseen
@@ -163,6 +164,7 @@ class _Converter:
         """Return the nodes to keep in float32 so that the check passes."""
         self._setup.listener("Searching for the nodes that need float32", None)
         deadline = time.monotonic() + _SEARCH_SECONDS
+        screen = Screen.of(self._reference, trials[0].feed, replace(self._tolerance, margin=_MARGIN))
 
         def with_these(groups: list[list[Node]]) -> Reasons:
             return conversion.kept({node: "the error was too large without it" for group in groups for node in group})
@@ -171,6 +173,8 @@ class _Converter:
             if time.monotonic() > deadline:
                 return False
             model = self._written(conversion, with_these(groups))
+            if screen and not screen.passes(self._emulated(model)):
+                return False
             return not self._check(model, trials, locates=False, margin=_MARGIN).stops_the_run
 
         free = [group for group in conversion.groups if group[0] not in kept]

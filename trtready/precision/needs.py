@@ -115,7 +115,7 @@ def by_range(nodes: Sequence[Node], ranges: Ranges, half: Format, measured: bool
             span = ranges.of(value)
             what = "a constant" if value.tensor else "its result" if value.node is node else "an operand"
             if span is None:
-                if measured:
+                if measured and value.dtype == dtypes.FLOAT:  # A Cast at a half boundary is judged by its other side.
                     yield node, "the inputs never gave it anything to compute"
             elif span.top > half.limit * (HEADROOM if value.tensor else 1):
                 yield node, f"{what} reaches {span.top:.3g}"

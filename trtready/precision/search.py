@@ -6,6 +6,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_PATIENCE = 12
+
 
 def fewest(
     cheap: Sequence[T], costly: Sequence[T], worth: Callable[[T], float], passes: Callable[[list[T]], bool], trials: int
@@ -13,7 +15,8 @@ def fewest(
     """Return items to keep, given that keeping all of them passes and keeping none does not.
 
     Runs of neighbours are given up, the most valuable first, and a run that cannot be spared is halved.
-    The set in hand always passes, so the search can stop after any trial.
+    The set in hand always passes, so the search can stop after any trial. It gives up after many failures in a row,
+    which show an error that is spread over all the rest.
     """
     items = [*costly, *cheap]
     kept = set(range(len(items)))
@@ -25,13 +28,16 @@ def fewest(
 
     add(0, len(costly))
     add(len(costly), len(items))
-    while queue and trials:
+    failures = 0
+    while queue and trials and failures < _PATIENCE:
         _, start, end = heapq.heappop(queue)
         rest = kept.difference(range(start, end))
         trials -= bool(rest)
         if rest and passes([items[index] for index in sorted(rest)]):
-            kept = rest
-        elif end - start > 1:
+            kept, failures = rest, 0
+            continue
+        failures += 1
+        if end - start > 1:
             add(start, (start + end) // 2)
             add((start + end) // 2, end)
     return [items[index] for index in sorted(kept)]
