@@ -39,7 +39,7 @@ def mismatch(setup: CheckSetup, stage: str, pair: Pair, assessment: Assessment) 
     if first:
         repro = _repro(pair.reference if is_ours else setup.runnable, first, "trtready" if is_ours else "polygraphy")
     suspects = [node] if node and first and stage in ("parse_check", "engine_check") else []
-    reason = f"output {error.name!r} differs ({how}) on {pair.feed.label}"
+    reason = f"output {error.name!r} differs from the reference on {pair.feed.label}: {how}"
     return Outcome("mismatch", reason, divergence=divergence, repro=repro, suspects=suspects)
 
 

@@ -55,5 +55,4 @@ class Originals:
             if variants.uses_type(model, dtypes.BFLOAT16):
                 model = variants.in_float32(model, frozenset({dtypes.BFLOAT16}))
             self._repaired[key] = model
-        what = f"the original with only the repair{'s' * (len(key) > 1)} {', '.join(key)}"
-        return what if key else "the original in a newer opset", self._repaired[key]
+        return f"the original ({'mended just enough to run' if key else 'in a newer opset'})", self._repaired[key]

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from trtready.backends.onnxruntime import RunError, RunTimeout
+from trtready.backends.onnxruntime import NAMES, RunError, RunTimeout
 from trtready.checks import failures
 from trtready.checks.compare import compare_all
 from trtready.checks.evidence import Evidence
@@ -250,8 +250,9 @@ class _Loop:
             reason = f"the comparison showed nothing ({unseen}): give other --inputs"
             reason = reason if unseen else "it has no output that can be compared"
             return Outcome("skipped", reason, skip="showed_nothing", gaps=evidence.gaps)
-        served = " and ".join(dict.fromkeys(reference.label for reference in self._findings.served))
-        reason = (
-            f"{self._check.subject.what} matches {served}, on {evidence.count} input set{'s' * (evidence.count > 1)}"
-        )
+        served = self._findings.served
+        references = " and ".join(dict.fromkeys(reference.what for reference in served))
+        runtimes = " and ".join(dict.fromkeys(NAMES[reference.provider] for reference in served if reference.provider))
+        sets = f"{evidence.count} set{'s' * (evidence.count > 1)} of inputs"
+        reason = f"{self._check.subject.what} matches {references} on {sets}{', using ' * bool(runtimes)}{runtimes}"
         return Outcome("passed", f"{reason}; {unseen}" if unseen else reason, gaps=evidence.gaps)

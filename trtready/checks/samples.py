@@ -136,7 +136,7 @@ class Sampler:
             arrays[name] = np.asarray(array).astype(dtypes.to_numpy(self._types[name]), order="C")
         words = [] if style == "normal" else [str(style)]
         words += dict.fromkeys(guess.name for guess in guesses.values())
-        kind = f"made-up ({', '.join(words)})" if words else "made-up"
+        kind = f"made-up inputs ({', '.join(words)})" if words else "made-up inputs"
         unusual = any(guess.group != "usual" for guess in guesses.values())
         return Feed(_named(kind, label, point), arrays, unusual=unusual)
 
@@ -199,7 +199,7 @@ class Sampler:
 
 def _named(kind: str, label: str, point: Point) -> str:
     shown = ", ".join(f"{symbol.name}={size}" for symbol, size in point.items() if symbol.value is None)
-    return f"{kind}, {label}: {shown}" if shown else kind
+    return f"{kind} at {shown} ({label})" if shown else kind
 
 
 def _integers(shape: list[int], role: Role, point: Point, random: Generator, style: Style) -> Array:

@@ -7,13 +7,16 @@ from trtready.render.text import plain
 from trtready.report.findings import Sketch
 from trtready.report.timing import Point, Timing
 
-_BOX, _HEIGHT, _GAP, _ROW = 170, 60, 12, 78
+_BOX, _GAP, _LINE = 170, 12, 12
 _WIDTH, _TALL, _MARGIN = 520, 170, 44
 _BINS = 30
 
 
 def graph(nodes: Sequence[Sketch], marked: str = "") -> Markup:
     """Each node sits one row below the lowest node that feeds it."""
+    details = [[node.name, *node.operands, *node.attributes] for node in nodes]
+    height = 24 + _LINE * max(map(len, details), default=0)
+    pitch = height + 18
     rows: list[list[int]] = []
     makers: dict[str, int] = {}
     levels: list[int] = []
@@ -27,7 +30,7 @@ def graph(nodes: Sequence[Sketch], marked: str = "") -> Markup:
         makers.update(dict.fromkeys(node.outputs, index))
     width = max(map(len, rows), default=1) * (_BOX + _GAP) + 40
     places = {
-        index: (width / 2 + (position - (len(row) - 1) / 2) * (_BOX + _GAP), 2 + level * _ROW)
+        index: (width / 2 + (position - (len(row) - 1) / 2) * (_BOX + _GAP), 2 + level * pitch)
         for level, row in enumerate(rows)
         for position, index in enumerate(row)
     }
@@ -35,14 +38,14 @@ def graph(nodes: Sequence[Sketch], marked: str = "") -> Markup:
     for source, sink in edges:
         (x1, y1), (x2, y2) = places[source], places[sink]
         bend = _BOX * 0.85 if levels[sink] - levels[source] > 1 and x1 == x2 else 0
-        path = f"M{x1} {y1 + _HEIGHT}C{x1 + bend} {y1 + _ROW} {x2 + bend} {y2 - _ROW + _HEIGHT} {x2} {y2}"
+        path = f"M{x1} {y1 + height}C{x1 + bend} {y1 + pitch} {x2 + bend} {y2 - pitch + height} {x2} {y2}"
         shapes.append(tag("path", d=path, class_="edge"))
     for index, node in enumerate(nodes):
         x, y = places[index]
-        box = tag("rect", x=x - _BOX / 2, y=y, width=_BOX, height=_HEIGHT, rx=5)
+        box = tag("rect", x=x - _BOX / 2, y=y, width=_BOX, height=height, rx=5)
         labels = [tag("text", _short(node.op, 24), x=x, y=y + 15)]
-        for line, text in enumerate([node.name, *node.operands[:2]]):
-            labels.append(tag("text", _short(text, 30), x=x, y=y + 29 + 12 * line, class_="small"))
+        for line, text in enumerate(details[index]):
+            labels.append(tag("text", _short(text, 30), x=x, y=y + 29 + _LINE * line, class_="small"))
         shapes.append(
             tag(
                 "g",
@@ -52,7 +55,7 @@ def graph(nodes: Sequence[Sketch], marked: str = "") -> Markup:
                 class_="node marked" if node.name == marked else "node",
             )
         )
-    return _svg(width, len(rows) * _ROW - _ROW + _HEIGHT + 4, ", ".join(node.op for node in nodes), shapes)
+    return _svg(width, len(rows) * pitch - pitch + height + 4, ", ".join(node.op for node in nodes), shapes)
 
 
 def histogram(timings: Sequence[Timing]) -> Markup:

@@ -26,13 +26,14 @@ class Stage:
 
 @dataclass
 class Sketch:
-    """A node in a small picture. `inputs` and `outputs` are tensor names, and `operands` types and shapes."""
+    """A node in a small picture. `inputs` and `outputs` are tensor names, and `operands` describe the first few."""
 
     name: str
     op: str
     inputs: list[str]
     outputs: list[str]
     operands: list[str] = field(default_factory=list)
+    attributes: list[str] = field(default_factory=list)
 
 
 @dataclass

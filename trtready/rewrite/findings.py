@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from trtready.graph import EXIT, Model, Node, dtypes, schemas
+from trtready.graph import EXIT, Model, Node, Value, dtypes, schemas
 from trtready.graph.dims import Symbol
 from trtready.report.findings import Blocker, Repair, Sketch
 from trtready.rewrite.driver import Use
@@ -12,6 +12,7 @@ from trtready.target.boundary import boundary_refusal
 from trtready.target.sizes import MOST_TOP_K, most_kept
 
 MOST_NAMED = 50
+_MOST_OPERANDS, _FEW_NUMBERS = 4, 6
 _MOST_NEIGHBOURS = 4
 _INVALID = "The model cannot run as it is: export it again, or mend the node with --surgery."
 
@@ -23,7 +24,8 @@ def repairs_of(model: Model, uses: Iterable[Use], rules: Mapping[str, Rule]) -> 
     for use in (*mended, *uses):
         if use.rule not in found:
             rule = rules[use.rule]
-            before = [sketch(use.before, use.before.origin[0])] if use.before else []
+            # A node that was changed in place no longer shows what it was.
+            before = [sketch(use.before, use.before.origin[0])] if use.before and not use.before.alive else []
             after = [node for node in use.after if node.alive] or use.after
             found[use.rule] = Repair(rule.name, rule.kind, rule.summary, 0, [], before, list(map(sketch, after)))
         repair = found[use.rule]
@@ -109,5 +111,18 @@ def sketch(node: Node, name: str = "") -> Sketch:
 
     inputs = [value.name or label(value.node) for value in node if value.tensor is None]
     outputs = [value.name or label(node) for value in node.outputs]
-    operands = [f"{dtypes.name(v.dtype)}{'' if v.shape is None else list(v.shape)}"[:80] for v in list(node)[:3]]
-    return Sketch(name or node.name or label(node), schemas.split(node.op)[1], inputs[:8], outputs[:8], operands)
+    operands = [_described(value)[:80] for value in list(node)[:_MOST_OPERANDS]]
+    plain = {key: item for key, item in node.attrs.items() if isinstance(item, int | float | str | tuple)}
+    attributes = [f"{key}={item:g}" if isinstance(item, float) else f"{key}={item}"[:80] for key, item in plain.items()]
+    return Sketch(
+        name or node.name or label(node), schemas.split(node.op)[1], inputs[:8], outputs[:8], operands, attributes[:8]
+    )
+
+
+def _described(value: Value) -> str:
+    """Return a tensor's type and shape, or the numbers of a short constant."""
+    kind = dtypes.name(value.dtype)
+    if value.tensor and value.tensor.size <= _FEW_NUMBERS and value.dtype in dtypes.PLAIN:
+        numbers = ", ".join(f"{number:g}" for number in value.tensor.numpy().astype(float).flat)
+        return f"{kind} {'[' * value.rank}{numbers}{']' * value.rank}"
+    return f"{kind}{'' if value.shape is None else list(value.shape)}"
