@@ -27,9 +27,10 @@ from trtready.graph.files import open_model
 from trtready.graph.naming import assign_names
 from trtready.graph.operators import names
 from trtready.options import Options
+from trtready.pipeline.attempt_model import graph_stage
+from trtready.pipeline.check_setup import check_setup
 from trtready.pipeline.context import Context
 from trtready.pipeline.retry import Avoid
-from trtready.pipeline.run import check_setup, graph_stage
 from trtready.pipeline.workers import Workers
 
 RTOL, ATOL = 1e-3, 1e-4

@@ -91,7 +91,7 @@ def test_batching_is_refused_without_a_batch(change):
 )
 def test_what_triton_cannot_load_is_refused_before_the_build(graph, problem, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "choose_target", lambda _: "tensorrt")
-    monkeypatch.setattr("trtready.pipeline.run.Build", None)
+    monkeypatch.setattr("trtready.pipeline.attempt.Build", None)
     model = support.write(support.model(graph))
     with pytest.raises(InputError, match=problem):
         trtready.prepare(model, output=tmp_path / "out", triton=tmp_path / "repository")

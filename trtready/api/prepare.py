@@ -31,12 +31,13 @@ from trtready.output.store import source_digest
 from trtready.output.triton import deliver, model_name
 from trtready.output.triton_config import server_notes
 from trtready.pipeline.assemble import Result, Run, assemble, describe, graph_outcomes
+from trtready.pipeline.attempt_model import graph_stage
 from trtready.pipeline.blame import refused_by_tables
 from trtready.pipeline.context import Context
 from trtready.pipeline.defaults import keep_overridden_inputs
 from trtready.pipeline.fixed_inputs import fix_inputs, fixed_values
 from trtready.pipeline.retry import Avoid
-from trtready.pipeline.run import graph_stage, run
+from trtready.pipeline.run import run
 from trtready.pipeline.source import (
     ModelLike,
     calibration_samples,

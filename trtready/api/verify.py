@@ -15,10 +15,10 @@ from trtready.output.folder import ENGINE, MODEL, NAMES, REPORT
 from trtready.output.store import digest_of
 from trtready.pipeline.assemble import Result, Run, assemble
 from trtready.pipeline.card_limits import naming_what_fits
+from trtready.pipeline.check_setup import check_setup
 from trtready.pipeline.context import Context
 from trtready.pipeline.engines import engines_of
 from trtready.pipeline.graph_stage import analyse
-from trtready.pipeline.run import check_setup
 from trtready.pipeline.source import user_feeds, watch_sources
 from trtready.pipeline.stages import Stages
 from trtready.pipeline.workers import Workers

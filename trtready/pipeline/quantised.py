@@ -1,50 +1,38 @@
-"""The pipeline's part in `--int8`, `--fp8` and `--int4`, and what it says of a model that came quantised."""
+"""The pipeline's part in `--int8`, `--fp8` and `--int4`."""
 
 from dataclasses import replace
 
 from trtready.benchmark import NotTimed
-from trtready.graph import Node
+from trtready.checks.setup import CheckSetup
 from trtready.outcome import Outcome
+from trtready.pipeline.attempt_model import graph_stage
 from trtready.pipeline.benchmark import feeds_to_time, timed_alone
 from trtready.pipeline.blame import build_part
+from trtready.pipeline.check_setup import check_setup
 from trtready.pipeline.context import Context
-from trtready.precision.summary import work_of
-from trtready.profiles.cost import multiply_adds
-from trtready.quantisation.stage import Quantised
+from trtready.pipeline.retry import Avoid
+from trtready.quantisation.stage import Quantised, Task, quantise
 from trtready.repairs.catalogue import all_rules
-from trtready.repairs.shared.quantised import EMULATED
 from trtready.report.findings import Profile
-from trtready.report.precision import percent
 from trtready.report.timing import Benchmark
 from trtready.rewrite.prepared import Prepared
 
 
-def came_quantised(prepared: Prepared) -> bool:
+def quantise_model(context: Context, setup: CheckSetup, avoid: Avoid) -> Outcome[Quantised]:
+    """A model that came quantised is taken back to floating point first, and held to the one that was just checked."""
+    assert context.calibration
+    has_gpu = context.options.build and context.workers.machine.result().gpu is not None
+    task = Task(context.calibration, has_gpu, None, avoid.keep_float32, avoid.unquantised)
+    if _came_quantised(setup.prepared) and not (floats := graph_stage(context, avoid, dequantises=True)).blockers:
+        task = replace(task, given=setup.prepared.model)
+        setup = replace(check_setup(context, floats), trials=setup.trials, coverage=setup.coverage)
+    return quantise(setup, task)
+
+
+def _came_quantised(prepared: Prepared) -> bool:
     families = {all_rules()[repair.rule].family for repair in prepared.repairs}
     has_repairs = not families.isdisjoint(("quantisation", "quantised_layers", "blocks"))
     return has_repairs or any(node.op == "DequantizeLinear" for node in prepared.model.graph.walk())
-
-
-def with_emulation_figure(prepared: Prepared) -> Prepared:
-    """Add to the note that quantised layers are emulated how much of the work that concerns."""
-    if EMULATED not in prepared.notes or not prepared.plan.points:
-        return prepared
-    point = prepared.plan.points[0][1]
-    work = {node: work_of(node, point) for node in filter(multiply_adds, prepared.model.graph.walk())}
-    floats = [node for node in work if not _is_eight_bit(node)]
-    if not floats:
-        return prepared
-    share = percent(sum(work[node] for node in floats) / (sum(work.values()) or 1))
-    note = (
-        f"TensorRT does not take this model's form of quantisation, so {len(floats)} of its {len(work)} products "
-        f"({share} of the multiply-adds) run in floating point, with further kernels to imitate the rounding. "
-        "--int8 with --calibration quantises it again in TensorRT's form, best from the float model."
-    )
-    return replace(prepared, notes=[note if text == EMULATED else text for text in prepared.notes])
-
-
-def _is_eight_bit(product: Node) -> bool:
-    return all(value.made_by("DequantizeLinear") for value in list(product)[:2])
 
 
 def beside_float16(

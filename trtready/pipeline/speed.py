@@ -13,10 +13,6 @@ from trtready.speed.catalogue import chosen
 from trtready.speed.check import with_speedups
 
 
-def has_work(options: Options, prepared: Prepared) -> bool:
-    return options.tune or any(entry.applies_to(prepared) for entry in chosen(options, trades=False))
-
-
 def cache_notes(options: Options, prepared: Prepared) -> list[str]:
     """Say which buffers the caller must share, since a wrong guess either way gives wrong results."""
     if not options.in_place_cache:

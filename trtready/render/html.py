@@ -13,7 +13,7 @@ from trtready.render.terminal import KINDS, SCRIPT_TITLE, STAGE_TITLES, grouped,
 from trtready.render.text import counted, plain, size
 from trtready.report import Report
 from trtready.report.engine import Engine, Kernel
-from trtready.report.findings import Boundary, OutputError, Repair
+from trtready.report.findings import Boundary, OutputError, Repair, Sketch
 from trtready.report.precision import Quantisation
 from trtready.report.timing import Benchmark, Point
 
@@ -140,7 +140,7 @@ def _repairs(repairs: Sequence[Repair]) -> Iterator[Markup]:
         after = pictures.graph(repair.after) if repair.after else "nothing left to compute"
         pair = (
             tag("div", pictures.graph(repair.before, repair.before[0].name), "\u2192", after, class_="pair")
-            if repair.before
+            if repair.before and _outline(repair.before) != _outline(repair.after)
             else None
         )
         yield tag(
@@ -160,6 +160,11 @@ def _repairs(repairs: Sequence[Repair]) -> Iterator[Markup]:
                 open="" if len(repair.after) <= 4 else None,
             ),
         )
+
+
+def _outline(nodes: Sequence[Sketch]) -> list[object]:
+    """What a picture shows, apart from names. A change inside a branch or a loop is not in it."""
+    return [(node.op, node.operands, node.attributes) for node in nodes]
 
 
 def _precision(report: Report) -> Iterator[Markup]:

@@ -85,3 +85,7 @@ def _rewritten(prepared: Prepared, rule: Rule) -> Prepared:
 def _is_new_trouble(node: Node) -> bool:
     """Whether a rewrite has made a node that is invalid, or that the target refuses."""
     return bool(node.fault or node.refusals) and not RULES.keys().isdisjoint(node.rules)
+
+
+def has_work(options: Options, prepared: Prepared) -> bool:
+    return options.tune or any(entry.applies_to(prepared) for entry in chosen(options, trades=False))
