@@ -103,7 +103,7 @@ def _hardware(target: Product, driver: NvidiaDriver) -> Iterator[Finding]:
     for gpu in driver.gpus:
         yield Finding(f"GPU {gpu.index}", "works", f"{gpu}, {gpu.memory_mib} MiB")
         if target == "rtx" and gpu.capability == machine.OLDEST_CAPABILITY:
-            subject = f"float32 on GPU {gpu.index}"
+            subject = f"matrix products on GPU {gpu.index}"
             yield Finding(subject, "absent", machine.NO_FLOAT32_PRODUCTS, machine.INSTEAD_OF_FLOAT32)
 
 
