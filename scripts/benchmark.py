@@ -1,8 +1,7 @@
-"""Time trtready beside Polygraphy, onnxslim and onnxsim, as whole processes in one run. Prints Markdown.
+"""Time trtready's graph work beside the folding of Polygraphy, onnxslim and onnxsim, in one run. Prints Markdown.
 
     pip install ".[peers]"
-    python scripts/benchmark.py graph MODEL...    # shapes, folding and repairs, against each peer's folding
-    python scripts/benchmark.py whole MODEL...    # the default `prepare`, against fold, build and compare in Polygraphy
+    python scripts/benchmark.py MODEL...
 
 A MODEL is an .onnx file, or a folder that holds model.onnx. If a case.json lies beside it, its "profile"
 ({input: [min, opt, max]}) and "flags" are used. Linux only.
@@ -19,6 +18,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -116,88 +116,32 @@ def graph_table(models: list[Path], repeats: int, timeout: float) -> None:
     )
 
 
-def shape_words(profile: dict, end: int) -> list[str]:
-    return [f"{name}:[{','.join(map(str, three[end]))}]" for name, three in profile.items()]
-
-
-def polygraphy_job(model: Path, folder: Path, timeout: float) -> list[Cost | None]:
-    """Fold, build with TensorRT for RTX, and compare the folded model with the original at the opt shapes."""
-    profile, tool, folded = case_of(model).get("profile", {}), BIN / "polygraphy", folder / "folded.onnx"
-    ends = [
-        word
-        for end, name in enumerate(("min", "opt", "max"))
-        for word in (f"--trt-{name}-shapes", *shape_words(profile, end))
-    ]
-    given = ["--input-shapes", *shape_words(profile, 1)] if profile else []
-    saved = ["--save-inputs", folder / "in.json", "--save-outputs", folder / "out.json"]
-    loaded = ["--load-inputs", folder / "in.json", "--load-outputs", folder / "out.json", "--atol", "1e-3"]
-    steps = [
-        ["surgeon", "sanitize", model, "--fold-constants", "-o", folded],
-        ["convert", folded, "--convert-to", "trt", "-o", folder / "model.engine", *(ends if profile else [])],
-        ["run", model, "--onnxrt", *given, *saved],
-        ["run", folded, "--onnxrt", *loaded],
-    ]
-    return [measure([tool, *step], timeout, POLYGRAPHY_USE_TENSORRT_RTX="1") for step in steps]
-
-
-def whole_table(models: list[Path], timeout: float) -> None:
-    stages = {"Graph": ("load", "fold", "repair"), "Repair check": ("repair_check",), "Build": ("build",)}
-    stages |= {"Parse check": ("parse_check",), "Benchmark": ("benchmark",)}
-    row("Model", *stages, "trtready", "Fold", "Build", "Compare", "Polygraphy", "Speed-up", head=True)
-    speedups = []
-    for model in models:
-        case = case_of(model)
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            command = [
-                BIN / "trtready",
-                "prepare",
-                model,
-                "-o",
-                folder / "out",
-                "--target",
-                "rtx",
-                *case.get("flags", []),
-            ]
-            for end, flag in enumerate(("--min-shapes", "--opt-shapes", "--max-shapes") if case.get("profile") else ()):
-                command += [flag, ",".join(shape_words(case["profile"], end))]
-            ours = measure(command, timeout)
-            report = json.loads((folder / "out/report.json").read_text()) if ours else {"stages": []}
-            theirs = polygraphy_job(model, folder, timeout)
-        times = [sum(s["seconds"] for s in report["stages"] if s["name"] in names) for names in stages.values()]
-        cells = [f"{seconds:.1f}" for seconds in times] + [f"{ours.seconds:.1f}" if ours else "no result"]
-        steps = [cost.seconds for cost in theirs if cost]
-        if len(steps) < len(theirs) or not ours:
-            row(model.parent.name, *cells, "", "", "", "no result", "")
-            continue
-        speedups.append(sum(steps) / ours.seconds)
-        parts = [f"{seconds:.1f}" for seconds in (*steps[:2], sum(steps[2:]), sum(steps))]
-        row(model.parent.name, *cells, *parts, f"{speedups[-1]:.1f}x")
-    if speedups:
-        print(f"\nGeometric mean: {statistics.geometric_mean(speedups):.1f}x.")
-
-
 def row(*cells: object, head: bool = False) -> None:
     print(f"| {' | '.join(map(str, cells))} |" + (f"\n|{'---|' * len(cells)}" if head else ""), flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=["graph", "whole"])
-    parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument(
-        "--repeats", type=int, default=2, help="runs of each tool that takes under 10 s; the best counts"
-    )
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each process")
-    args = parser.parse_args()
+    return parser
+
+
+@contextlib.contextmanager
+def models_in(paths: list[Path]) -> Iterator[list[Path]]:
+    """Yield the files, and work in a folder of our own meanwhile: some peers leave files where they run."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Every tool gets its bytecode.
-    models = [path / "model.onnx" if path.is_dir() else path for path in args.models]
-    models = [path.absolute() for path in models]
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # Some peers leave files where they run.
-        if args.table == "graph":
-            graph_table(models, args.repeats, args.timeout)
-        else:
-            whole_table(models, args.timeout)
+    models = [(path / "model.onnx" if path.is_dir() else path).absolute() for path in paths]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        yield models
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--repeats", type=int, default=2, help="runs of each tool that takes under 10 s")
+    args = parser.parse_args()
+    with models_in(args.models) as models:
+        graph_table(models, args.repeats, args.timeout)
 
 
 if __name__ == "__main__":
