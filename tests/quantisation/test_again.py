@@ -51,6 +51,7 @@ def test_each_form_is_quantised_again_and_runs_in_eight_bits(prepare, tmp_path, 
     report = prepare(given, precision="int8", calibration=samples())
     assert (report.status, list(report.engine.products)) == ("ready", ["int8"])
     assert rule in [repair.rule for repair in report.repairs]
+    assert any("checked as part of the loss" in note for note in report.notes)
     assert error_of(tmp_path / "out", given, samples(4, seed=1)) < 0.06
 
 

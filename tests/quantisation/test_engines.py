@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import trtready
-from tests.quantisation.models import attention, convolutions, layers, pictures, rows
-from tests.support import write
+from tests.quantisation.models import attention, convolutions, layers, pictures, rows, weight
+from tests.support import model, write
 from trtready.backends.tensorrt.builder import EngineBuilder
+from trtready.graph import dtypes
+from trtready.pipeline import quantised
 
 SIZES = {"dim": ["n=1:2:4", "t=1:12:32"]}
 
@@ -74,6 +77,17 @@ def test_the_float16_engine_is_timed_beside_it(simulated_gpu, tmp_path, factor, 
     (point,) = report.benchmark.points
     assert point.subject.median == pytest.approx(factor * point.float16.median)
     assert (report.status, "int8 engine is slower than float16" in report.verdict) == ("ready", is_slower)
+
+
+def test_the_engine_timed_beside_it_is_in_float16_even_if_the_rest_is_not(simulated_gpu, tmp_path, monkeypatch):
+    text = """(float[n,t,64] h0) => (float[n,t,64] y) {
+        raised = Add(h0, far) \n bent = Abs(raised) \n back = Sub(bent, far) \n y = MatMul(back, w) }"""
+    built, real = [], quantised.build_part
+    monkeypatch.setattr(quantised, "build_part", lambda *given: built.append(given[1]) or real(*given))
+    path = write(model(text, far=np.float32(1000), w=weight(64, 64)))
+    report = trtready.prepare(path, precision="int8", calibration=rows(), output=tmp_path / "out", **SIZES)
+    assert any("float16 cost too much" in entry.reason for entry in report.precision.kept)
+    assert [node.output.dtype for node in built[0].graph.nodes if node.op == "MatMul"] == [dtypes.FLOAT16]
 
 
 def test_a_card_without_the_type_is_refused(simulated_gpu, tmp_path):

@@ -54,7 +54,7 @@ def spool_samples(samples: Iterable[Feed], folder: Path) -> Calibration:
     offsets = [offset for _, offset in sorted(zip(digests, spool.offsets, strict=True))]
     held = min(len(offsets) // 4, MOST_HELD_BACK)
     digest = hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()
-    notes = [f"{count - len(spool)} calibration samples repeat others, and were left out."] * (count > len(spool))
+    notes = [f"Repeats were left out: {count - len(spool)} of the {count} calibration samples."] * (count > len(spool))
     return Calibration(Spool(spool.path, offsets[held:]), Spool(spool.path, offsets[:held]), digest, notes)
 
 

@@ -42,7 +42,7 @@ def beside_float16(
     kind, engine = quantised.draft.kind.name, context.scratch / "float16.engine"
     context.listener("Building the float16 engine, to time it too", None)
     try:
-        if faults := build_part(context, quantised.draft.written([]), profiles, engine):
+        if faults := build_part(context, quantised.draft.in_float16(), profiles, engine):
             raise NotTimed(faults[0].message)
         other = timed_alone(context, engine, feeds_to_time(context, quantised.setup))
     except NotTimed as error:

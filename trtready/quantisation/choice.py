@@ -74,7 +74,7 @@ def choose(setup: CheckSetup, draft: Draft, judge: Judge, measured: Spool[Feed])
 
 def _float16_is_to_blame(draft: Draft, judge: Judge) -> bool:
     few = replace(judge, samples=judge.samples.first(_RANKING_SAMPLES), given=None)
-    return Choice([], few.losses(draft.written([]), "Measuring the loss of float16")).excess > _FLOAT16_PART
+    return Choice([], few.losses(draft.in_float16(), "Measuring the loss of float16")).excess > _FLOAT16_PART
 
 
 def _order_of_return(setup: CheckSetup, draft: Draft, judge: Judge) -> list[Unit]:

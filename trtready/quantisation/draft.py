@@ -1,6 +1,6 @@
 """A model with every layer fitted, from which any choice of quantised layers can be written."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from threadpoolctl import threadpool_limits
 
@@ -71,9 +71,11 @@ class Draft:
 
     def written(self, units: Iterable[Unit]) -> Model:
         """Return the model with these units quantised, and the rest in float16 where that is safe."""
-        io_precision = self._setup.options.io_precision
-        io_type, ports = TYPES.get(split_io_precision(io_precision)[1]), chosen_ports(self.model, io_precision)
-        return self._quantised(self.conversion.result(self.kept, boundary_types(self.model, io_type, ports)), units)
+        return self._quantised(self._converted(self.kept), units)
+
+    def in_float16(self) -> Model:
+        """Return the model with nothing quantised, and in float16 even if that was given up."""
+        return self._quantised(self._converted(self.conversion.kept({})), ())
 
     def alone(self, units: Iterable[Unit]) -> Model:
         """Return the model with these units quantised, and the rest in float32."""
@@ -82,6 +84,11 @@ class Draft:
     def share(self, units: Iterable[Unit]) -> float:
         """Return the units' share of all multiply-adds."""
         return sum(unit.work for unit in units if isinstance(unit, Layer)) / (sum(self.survey.work.values()) or 1)
+
+    def _converted(self, kept: Mapping[Node, str]) -> Model:
+        io_precision = self._setup.options.io_precision
+        io_type, ports = TYPES.get(split_io_precision(io_precision)[1]), chosen_ports(self.model, io_precision)
+        return self.conversion.result(kept, boundary_types(self.model, io_type, ports))
 
     def _quantised(self, model: Model, units: Iterable[Unit]) -> Model:
         write_quantised(model, (self.fitted[unit] for unit in units), self.kind)

@@ -26,6 +26,10 @@ from trtready.report.precision import Kept, Precision, Quantisation, percent
 _FEW_HELD_BACK = 8
 _STRAY = 4
 """A few inputs scatter more than a mean over many, so --inputs fail only at this many times the limit."""
+_REQUANTISED = (
+    "The model came quantised, and the repair check ran it with that rounding. "
+    "The repairs that take it back to floating point are checked as part of the loss."
+)
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,8 @@ def _quantise(setup: CheckSetup, task: Task, draft: Draft) -> Outcome[Quantised]
     )
     unmatched = [f"--keep-fp32 {text} matches no node's name or operator." for text in draft.conversion.unmatched]
     notes = [*outcome.notes, *unmatched, *cache_notes(model, "fp16")]
+    if task.given and setup.options.verify:
+        notes.append(_REQUANTISED)
     return replace(outcome, product=Quantised(result, draft, judge), notes=notes)
 
 
