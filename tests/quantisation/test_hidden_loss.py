@@ -37,6 +37,26 @@ def test_a_wide_output_with_one_large_channel_is_not_judged_as_logits_alone(prep
     assert prepare(proto, calibration=rows(), max_error=[0.001], **INT8).status == "prepared"
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "logits = Mul(p, gain)",
+        """top = ReduceMax<keepdims=0>(h0) \n usual = Less(gain, top)
+        logits = If(usual) <then_branch = yes () => (float[n,t,64] a) { a = Mul(p, gain) },
+                            else_branch = no () => (float[n,t,64] b) { b = Mul(gain, p) }>""",
+    ],
+    ids=["scaled", "branch"],
+)
+def test_logits_that_no_product_gives_directly_are_still_logits(prepare, ending):
+    """Their RMS error is small against their large spread, and still moves the distribution."""
+    text = f"(float[n,t,64] h0) => (float[n,t,64] logits) {{ p = MatMul(h0, w) \n {ending} }}"
+    large = 4 * rows(width=32)["h0"]
+    samples = {"h0": np.concatenate([large + rows(width=32, seed=1)["h0"], large], axis=2)}
+    report = prepare(model(text, w=FRAGILE, gain=np.float32(15)), calibration=samples, **INT8)
+    assert losses_of(report)["KL"] > 0.02 and losses_of(report)["relative RMS"] < 0.1
+    assert report.status == "mismatch"
+
+
 def test_pixels_are_amounts_and_not_labels(prepare):
     text = """(float[n,t,64] h0) => (uint8[n,t,64] y) {
         p = MatMul(h0, w) \n s = Sigmoid(p) \n m = Mul(s, top) \n y = Cast<to=2>(m) }"""

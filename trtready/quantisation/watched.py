@@ -68,9 +68,7 @@ class Watch:
             decisions = [] if name in selected else last_decisions(value)
             is_label = value.dtype not in dtypes.FLOATS or (bool(decisions) and _is_whole(value))
             tensor = Watched(name, value, name, meaning(name), is_label, value in chosen)
-            self.tensors.append(replace(tensor, is_label=False) if _is_pixels(value, decisions) else tensor)
-            if isinstance(tensor.meter(), Logits) and "logit" not in name.lower() and not value.made_by("LogSoftmax"):
-                self.tensors.append(replace(tensor, meaning=replace(tensor.meaning, classes=None), is_second_view=True))
+            self.tensors += _views(replace(tensor, is_label=False) if _is_pixels(value, decisions) else tensor)
             deciders |= dict.fromkeys(decisions if is_label else (), name)
         self._extra: dict[Value, tuple[str, int]] = {}
         for node, name in deciders.items():
@@ -107,6 +105,20 @@ class Watch:
         copy.output_names = [*copy.output_names, *more]
         copy.graph.prune()
         return copy
+
+
+def _views(tensor: Watched) -> list[Watched]:
+    """An output that only its name, or only its shape, shows to be logits is judged both as those and as numbers."""
+    meaning, shape = tensor.meaning, tensor.value.shape or ()
+    if tensor.is_label or meaning.probabilities or tensor.value.made_by("LogSoftmax"):
+        return [tensor]
+    is_named = "logit" in tensor.output.lower()
+    numbers = replace(tensor, meaning=replace(meaning, classes=None), is_second_view=True)
+    if meaning.classes is not None:
+        return [tensor] if is_named else [tensor, numbers]
+    if is_named and len(shape) in (2, 3) and isinstance(shape[-1], int) and shape[-1] > 1:
+        return [replace(tensor, meaning=replace(meaning, classes=len(shape) - 1)), numbers]
+    return [tensor]
 
 
 def _has_weights(node: Node) -> bool:
