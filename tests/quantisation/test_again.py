@@ -76,6 +76,38 @@ def test_a_range_that_stands_for_a_relu_is_kept():
     assert np.allclose(got.ravel(), [0, 0.001, 6, 2.345])
 
 
+@pytest.mark.parametrize(("divisor", "is_undone"), [("both", True), ("w_scale", False)])
+def test_a_bias_that_is_quantised_as_the_model_runs(divisor, is_undone):
+    text = f"""(float[n,2,5,5] x) => (float[n,3,3,3] y) {{
+        q, scale, zero = DynamicQuantizeLinear(x) \n both = Mul(scale, w_scale)
+        ratio = Div(b, {divisor}) \n low = Floor(ratio) \n steps = Cast<to=6>(low) \n bias = Reshape(steps, shape)
+        sums = ConvInteger(q, w, zero, w_zero) \n total = Add(sums, bias) \n real = Cast<to=1>(total)
+        gain = Mul(scale, w_scale) \n y = Mul(real, gain) }}"""
+    weights = {"w": (128 + 30 * normal(3, 2, 3, 3)).astype(np.uint8), "w_zero": np.uint8(128), "b": normal(3)}
+    proto = model(text, w_scale=np.float32(0.01), shape=np.array([1, -1, 1, 1]), **weights)
+    work, feed = float_form(proto), {"x": normal(2, 2, 5, 5)}
+    assert ("integer_product" not in [repair.rule for repair in work.repairs]) == is_undone
+    assert np.allclose(run(saved(work.model), feed), run(proto, feed), atol=0.04)
+
+
+def test_a_model_that_is_quantised_again_is_not_told_to_do_so(prepare):
+    """The integer product has no float form, and stays as it is."""
+    text = """(float[n,t,64] h0, uint8[n,4] more) => (float[n,t,64] y, int32[n,4] sums) {
+        y = MatMul(h0, w) \n sums = MatMulInteger(more, steps) }"""
+    proto = model(text, w=normal(64, 64), steps=np.eye(4, dtype=np.uint8))
+    samples = rows() | {"more": np.ones((32, 4), np.uint8)}
+    report = prepare(proto, precision="int8", calibration=samples, build=False)
+    assert report.status == "prepared" and not any("--calibration" in note for note in report.notes)
+
+
+def test_the_float_form_gets_the_profile_that_was_checked(prepare, tmp_path):
+    text = """(float[1,1,64,width] x) => (float[1,16,v,w] y) { y = Conv<strides=[2,2]>(x, weights) }"""
+    samples = {"x": normal(32, 1, 64, 40)}
+    given = quantised(model(text, weights=normal(16, 1, 3, 3)), samples, "dynamic", tmp_path)
+    plain = prepare(given, build=False, verify=False)
+    assert prepare(given, precision="int8", calibration=samples, build=False).profiles == plain.profiles
+
+
 def test_a_pair_with_other_scales_is_no_mere_rounding():
     text = "(float[4] x) => (float[4] y) { q = QuantizeLinear(x, one, zero) \n y = DequantizeLinear(q, other, zero) }"
     proto, feed = model(text, one=np.float32(0.1), other=np.float32(0.3), zero=np.uint8(9)), {"x": normal(4)}

@@ -19,7 +19,8 @@ def graph_stage(context: Context, avoid: Avoid, dequantises: bool = False) -> Pr
     prepared = prepare_graph(context.source, context.options, target, context.feeds, context.left_out, dequantises)
     plan = avoid.narrowed(prepared.plan)
     notes = [*context.notes, *prepared.notes, *avoid.notes, *_inputs_outside(context, prepared, plan)]
-    return with_emulation_figure(replace(prepared, plan=plan, notes=notes))
+    prepared = replace(prepared, plan=plan, notes=notes)
+    return prepared if dequantises else with_emulation_figure(prepared)
 
 
 def _inputs_outside(context: Context, prepared: Prepared, plan: ProfilePlan) -> list[str]:

@@ -25,6 +25,7 @@ def quantise_model(context: Context, setup: CheckSetup, avoid: Avoid) -> Outcome
     task = Task(context.calibration, has_gpu, None, avoid.keep_float32, avoid.unquantised)
     if _came_quantised(setup.prepared) and not (floats := graph_stage(context, avoid, dequantises=True)).blockers:
         task = replace(task, given=setup.prepared.model)
+        floats = _with_sizes_of(setup.prepared, floats)
         setup = replace(check_setup(context, floats), trials=setup.trials, coverage=setup.coverage)
     return quantise(setup, task)
 
@@ -33,6 +34,18 @@ def _came_quantised(prepared: Prepared) -> bool:
     families = {all_rules()[repair.rule].family for repair in prepared.repairs}
     has_repairs = not families.isdisjoint(("quantisation", "quantised_layers", "blocks"))
     return has_repairs or any(node.op == "DequantizeLinear" for node in prepared.model.graph.walk())
+
+
+def _with_sizes_of(checked: Prepared, floats: Prepared) -> Prepared:
+    """Give a model's float form the profiles that the repair check covered. Its own may have been guessed otherwise."""
+    by_name = {symbol.name: symbol for symbol in floats.plan.sizing.symbols}
+    if by_name.keys() != {symbol.name for symbol in checked.plan.sizing.symbols}:
+        return floats
+    points = [
+        [{by_name[symbol.name]: end[symbol] for symbol in checked.plan.sizing.symbols} for end in ends]
+        for ends in checked.plan.points
+    ]
+    return replace(floats, plan=replace(floats.plan, points=points))
 
 
 def beside_float16(

@@ -149,8 +149,9 @@ def _obstacle(product: Product, blocks: Collection[int], loops: int) -> str:
     if node.op not in ("Conv", "Gemm", "MatMul"):
         return "it is attention, which stays fused" if node.op == "Attention" else f"TensorRT runs {node.op} in float"
     if not node[1].tensor or node[0].tensor:
-        is_fixed = not node[1].from_data
-        return "its weights are computed, or quantised already" if is_fixed else "its second operand is no weight"
+        if node[1].from_data:
+            return "its second operand is no weight, as in attention"
+        return "its weights are computed, or quantised already"
     if node.output.dtype != dtypes.FLOAT or node[0].made_by("DequantizeLinear"):
         return "it is not in floating point"
     if not product.is_conv and (len(product.shape) != 2 or node.attrs.get("transA") or node[0].rank < 2):

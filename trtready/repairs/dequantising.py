@@ -109,18 +109,34 @@ def requantised_dynamic_product(node: Node, op: Ops) -> Value | None:
 
 
 def _rescaled_sums(op: Ops, node: Node) -> Value | None:
-    """Match `Cast(MatMulInteger or ConvInteger) * (the input's scale * the weights' scale)`."""
+    """Match `Cast(MatMulInteger or ConvInteger, perhaps plus a bias) * (the input's scale * the weights' scale)`."""
     for sums, gain in ((node[0], node[1]), (node[1], node[0])):
         cast, scales = sums.made_by("Cast"), gain.made_by("Mul")
-        product = cast and cast[0].made_by("MatMulInteger", "ConvInteger")
+        biased = cast and cast[0].made_by("Add")
+        product = cast and (biased or cast)[0].made_by("MatMulInteger", "ConvInteger")
         quantiser = product and product[0].made_by("DynamicQuantizeLinear")
         if not (scales and product and quantiser) or quantiser.outputs[1] not in scales.inputs:
             continue
         scale = scales[1] if scales[0] is quantiser.outputs[1] else scales[0]
         if product.optional(2) is not quantiser.outputs[2] or scale.rank > (product.op == "MatMulInteger"):
             continue
+        bias = _real_bias(op, biased[1], quantiser.outputs[1], scale) if biased else None
+        if biased and bias is None:
+            continue
         axis = -1 if product.op == "MatMulInteger" else 0
         weights = op.DequantizeLinear(product[1], scale, product.optional(3), axis=axis)
         (result,) = op.multi(product.op.removesuffix("Integer"), 1, quantiser[0], weights, **product.attrs)
-        return op.cast(result, sums.dtype)
+        return op.cast(plus(op, result, bias), sums.dtype)
     return None
+
+
+def _real_bias(op: Ops, steps: Value, input_scale: Value, weight_scale: Value) -> Value | None:
+    """Match `Reshape(Cast(Floor(bias / (both scales))))`, by which older tools give a bias the sums' units."""
+    reshape = steps.made_by("Reshape")
+    cast = (reshape[0] if reshape else steps).made_by("Cast")
+    rounding = cast and cast[0].made_by("Floor", "Round")
+    division = rounding and rounding[0].made_by("Div")
+    scales = division and division[1].made_by("Mul")
+    if not (division and scales) or set(scales) != {input_scale, weight_scale} or weight_scale.rank:
+        return None
+    return op.redo(reshape, [division[0], reshape[1]])[0] if reshape else division[0]
