@@ -11,16 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trtready.backends import mapped
-from trtready.backends.arena import Arena
+from trtready.backends.arena import Arena, Arrays
 from trtready.backends.card_host import CardHost
 from trtready.backends.child import Child, ChildError, ChildTimeout, LibraryError, Service
 from trtready.backends.closable import Closable
 from trtready.serialised import SerialisedModel
 
-Arrays = dict[str, NDArray[Any]]
 Provider = Literal["cpu", "cuda", "reference"]
 
 CUDA = "CUDAExecutionProvider"
@@ -243,9 +241,8 @@ def _evaluator(model: SerialisedModel) -> Callable[[Arrays], Arrays]:
 def _run(key: int, feed: Arrays) -> Arrays:
     """Return the outputs. A sequence becomes its members, `name[0]` and on, and an empty optional is left out."""
     mapped.let_go(region for other, regions in _weights.items() if other != key for region in regions)
-    _arena().expect(frozenset(array.shape for array in feed.values()))
     flat: Arrays = {}
-    for name, result in _loaded[key](feed).items():
+    for name, result in _arena().run(_loaded[key], feed).items():
         if isinstance(result, list):
             flat.update({f"{name}[{index}]": np.asarray(item) for index, item in enumerate(result)})
         elif result is not None:
