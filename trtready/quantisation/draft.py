@@ -1,6 +1,6 @@
 """A model with every layer fitted, from which any choice of quantised layers can be written."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 from threadpoolctl import threadpool_limits
 
@@ -85,7 +85,7 @@ class Draft:
         """Return the units' share of all multiply-adds."""
         return sum(unit.work for unit in units if isinstance(unit, Layer)) / (sum(self.survey.work.values()) or 1)
 
-    def _converted(self, kept: Mapping[Node, str]) -> Model:
+    def _converted(self, kept: dict[Node, str]) -> Model:
         io_precision = self._setup.options.io_precision
         io_type, ports = TYPES.get(split_io_precision(io_precision)[1]), chosen_ports(self.model, io_precision)
         return self.conversion.result(kept, boundary_types(self.model, io_type, ports))
