@@ -54,6 +54,22 @@ def test_a_limit_that_needs_over_half_in_float16_is_a_mismatch(prepare):
     assert (report.status, report.precision.quantisation.share) == ("mismatch", 0.5)
 
 
+def test_small_layers_leave_room_for_the_large_one_that_does_most_harm(prepare):
+    """The large layer alone spoils its output. Each small one is nearly as bad for another, at far less cost."""
+    body = "large = MatMul(h0, w) \n kept = MatMul(sound, v) \n"
+    body += "".join(f"x{i} = Mul(h0, k{i}) \n small{i} = MatMul(x{i}, u) \n" for i in range(4))
+    outputs = ", ".join(f"float[n,t,10] small{i}" for i in range(4))
+    text = f"""(float[n,t,64] h0, float[n,t,64] sound) => (float[n,t,64] large, float[n,t,64] kept, {outputs}) {{
+        {body} }}"""
+    half, gains = weight(32, 64), {f"k{i}": np.float32(i + 2) for i in range(4)}
+    fragile = np.concatenate([half, -half])
+    proto = named(model(text, w=fragile, v=weight(64, 64), u=fragile[:, :10].copy(), **gains))
+    limits = ["large:0.4", *(f"small{i}:1" for i in range(4))]
+    report = prepare(proto, calibration=twins() | {"sound": rows()["h0"]}, max_error=limits, **INT8)
+    returned = [layer.node for layer in report.precision.quantisation.layers if layer.reason]
+    assert (report.status, returned) == ("prepared", ["large"])
+
+
 def test_the_samples_that_judge_are_not_those_that_calibrate(prepare, tmp_path):
     """A loud sample among those held back is clipped. Ranges that had seen it would hold it."""
     proto = model("(float[n,t,64] h0) => (float[n,t,64] y) { y = MatMul(h0, w) }", w=weight(64, 64))

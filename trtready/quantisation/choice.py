@@ -59,16 +59,16 @@ def choose(setup: CheckSetup, draft: Draft, judge: Judge, measured: Spool[Feed])
         whole = without([])
         if whole.excess <= _MARGIN:
             return whole
-    order = _order_of_return(setup, draft, ranking)
-    tried = {0: whole}
+    tried: dict[frozenset[Unit], Choice] = {frozenset(): whole}
 
-    def passes(count: int) -> bool:
-        if count not in tried:
-            tried[count] = without(order[:count])
-        return tried[count].excess <= _MARGIN
+    def passes(returned: Sequence[Unit]) -> bool:
+        if (key := frozenset(returned)) not in tried:
+            tried[key] = without(returned)
+        return tried[key].excess <= _MARGIN
 
-    if passes(len(order)):
-        return tried[bisect.bisect_left(range(len(order) + 1), True, lo=1, key=passes)]
+    if order := next(filter(passes, _orders_of_return(setup, draft, ranking)), None):
+        count = bisect.bisect_left(range(len(order) + 1), True, lo=1, key=lambda count: passes(order[:count]))
+        return tried[frozenset(order[:count])]
     return whole if whole.excess <= 1 else min(tried.values(), key=lambda choice: choice.excess)
 
 
@@ -77,8 +77,11 @@ def _float16_is_to_blame(draft: Draft, judge: Judge) -> bool:
     return Choice([], few.losses(draft.in_float16(), "Measuring the loss of float16")).excess > _FLOAT16_PART
 
 
-def _order_of_return(setup: CheckSetup, draft: Draft, judge: Judge) -> list[Unit]:
-    """A unit costs its share of the multiply-adds and of the weights."""
+def _orders_of_return(setup: CheckSetup, draft: Draft, judge: Judge) -> list[list[Unit]]:
+    """The first order is by harm for cost, which is a unit's share of the multiply-adds and of the weights.
+
+    The second is by harm alone, since many small units may leave no room for the large one that does most of it.
+    """
     sizes = {unit: unit.size for unit in draft.fitted}
     weights = sum(sizes.values())
     work = sum(map(setup.work_of, judge.samples)) + _WEIGHT_COST * weights
@@ -93,9 +96,6 @@ def _order_of_return(setup: CheckSetup, draft: Draft, judge: Judge) -> list[Unit
         return sum(min(loss.excess, 1e9) ** power_of(loss.measure) for loss in losses)
 
     harms = sensitivities(list(sizes), lambda unit: draft.fitted[unit].error ** 2, harm, trials)
-    return in_order_of_return(
-        harms,
-        lambda unit: draft.share([unit]) + sizes[unit] / weights,
-        lambda unit: draft.share([unit]),
-        draft.share(sizes) - LEAST_SHARE,
-    )
+    shares, spare = {unit: draft.share([unit]) for unit in sizes}, draft.share(sizes) - LEAST_SHARE
+    costs = ({unit: shares[unit] + sizes[unit] / weights for unit in sizes}, dict.fromkeys(sizes, 1.0))
+    return [in_order_of_return(harms, cost.__getitem__, shares.__getitem__, spare) for cost in costs]
