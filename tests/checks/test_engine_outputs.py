@@ -151,7 +151,7 @@ def test_the_engine_runs_at_its_max_shape_even_where_no_reference_does(prepare, 
     simulated_gpu.clear_log()
     report = trtready.verify(tmp_path / "out")
     assert [16, 32] in [run.shapes["x"] for run in simulated_gpu.runs]
-    assert report.status == "ready" and "n=16, but no reference did" in report.verdict
+    assert report.status == "ready" and "n=16 (max), but no reference did" in report.verdict
 
 
 def test_a_freed_batch_may_round_differently_from_its_rows(prepare, plant):
