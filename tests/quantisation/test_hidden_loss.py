@@ -57,6 +57,11 @@ def test_logits_that_no_product_gives_directly_are_still_logits(prepare, ending)
     assert report.status == "mismatch"
 
 
+def test_a_vocabulary_is_judged_by_its_distribution_alone(prepare):
+    text = "(float[n,t,64] h0) => (float[n,t,1000] logits) { p = MatMul(h0, w) \n logits = Tanh(p) }"
+    assert losses_of(prepare(model(text, w=weight(64, 1000)), calibration=rows(), **INT8)).keys() == {"KL"}
+
+
 def test_pixels_are_amounts_and_not_labels(prepare):
     text = """(float[n,t,64] h0) => (uint8[n,t,64] y) {
         p = MatMul(h0, w) \n s = Sigmoid(p) \n m = Mul(s, top) \n y = Cast<to=2>(m) }"""

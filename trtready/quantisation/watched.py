@@ -17,6 +17,8 @@ from trtready.precision import PRODUCTS
 
 _EXTRA, _HELD = "trtready::watched/", "trtready::held/"
 _ROUNDINGS = ("Cast", "Ceil", "Floor", "QuantizeLinear", "Round")
+_VOCABULARY = 1000
+"""So many logits are read by a Softmax, to which a row's offset means nothing. Fewer may each go to a Sigmoid."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +119,8 @@ def _views(tensor: Watched) -> list[Watched]:
     if meaning.classes is not None:
         return [tensor] if is_named else [tensor, numbers]
     if is_named and len(shape) in (2, 3) and isinstance(shape[-1], int) and shape[-1] > 1:
-        return [replace(tensor, meaning=replace(meaning, classes=len(shape) - 1)), numbers]
+        logits = replace(tensor, meaning=replace(meaning, classes=len(shape) - 1))
+        return [logits] if shape[-1] >= _VOCABULARY else [logits, numbers]
     return [tensor]
 
 
