@@ -9,6 +9,7 @@ from PIL import Image
 import trtready
 from tests.quantisation.models import layers, rows, weight
 from tests.support import model, write
+from trtready.backends.onnxruntime import Runtime, RunTimeout
 from trtready.errors import InputError
 from trtready.farm.plan import read_plan
 from trtready.graph.files import open_model
@@ -105,6 +106,15 @@ def test_a_sample_that_the_model_cannot_run_is_named(prepare):
     proto = model(text, table=weight(50, 64), w=weight(64, 64))
     with pytest.raises(InputError, match=r"does not run on .*sample \d+"):
         prepare(proto, calibration={"ids": np.arange(96).reshape(8, 12)}, **QUICK)
+
+
+def test_a_run_that_takes_too_long_is_not_put_down_to_the_samples(prepare, monkeypatch):
+    def too_slow(*_):
+        raise RunTimeout("no answer in 1 s")
+
+    monkeypatch.setattr(Runtime, "run", too_slow)
+    report = prepare(layers(), calibration=rows(), **QUICK)
+    assert report.status == "blocked" and "--timeout" in report.blockers[0].hint
 
 
 def test_the_cache_knows_the_samples_by_their_contents(tmp_path, monkeypatch):

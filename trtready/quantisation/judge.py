@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from trtready.backends.onnxruntime import Provider, RunError
+from trtready.backends.onnxruntime import Provider, RunError, RunTimeout
 from trtready.checks import variants
 from trtready.checks.loss import LIMITS, STATE_LIMIT, Meter, power_of
 from trtready.checks.runnable import Runnable, Runner
@@ -38,6 +38,8 @@ class SampleError(RunError):
 def run_on(runner: Runner, sample: Feed, more: Arrays) -> Arrays:
     try:
         return runner.run(sample.arrays | more)
+    except RunTimeout:  # That is no fault of the sample's.
+        raise
     except RunError as error:
         raise SampleError(sample, error) from None
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from trtready.backends.onnxruntime import Provider, RunError, RunTimeout
+from trtready.checks import failures
 from trtready.checks.feeds import real_feeds
 from trtready.checks.setup import CheckSetup, Trial
 from trtready.errors import InputError
@@ -64,6 +65,8 @@ def quantise(setup: CheckSetup, task: Task) -> Outcome[Quantised]:
         return _quantise(setup, task, draft)
     except SampleError as error:
         raise InputError(f"--calibration: the model does not run on {error}") from None
+    except RunTimeout as error:
+        return failures.timeout(error)
     except RunError as error:
         reason = f"The model cannot be calibrated, because ONNX Runtime does not run it: {error}."
         return Outcome("blocked", reason, blockers=[Blocker("", "", reason, "Use --fp16, or leave the precision.")])
