@@ -4,7 +4,7 @@
     python scripts/benchmark_whole.py precisions MODEL...   # --fp16 and --int8 against the default run
 
 A MODEL is as for `benchmark.py`. The others build for the profiles that trtready used. `--int8` is timed where a
-`calibration.npz` lies beside the model. Linux only.
+folder of samples named `calibration` lies beside the model. Linux only.
 """
 
 import contextlib
@@ -137,7 +137,7 @@ def peers_table(models: list[Path], timeout: float) -> None:
 def precisions_table(models: list[Path], timeout: float) -> None:
     row("Model", "Default", "--fp16", "--int8", head=True)
     for model in models:
-        samples = model.with_name("calibration.npz")
+        samples = model.with_name("calibration")
         choices = [[], ["--fp16"], *[["--int8", "--calibration", samples]] * samples.exists()]
         with tempfile.TemporaryDirectory() as name:
             (usual, _), *others = (prepare(model, Path(name, "out"), timeout, *flags) for flags in choices)

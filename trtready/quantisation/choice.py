@@ -19,10 +19,10 @@ _MARGIN = 0.9
 """The search aims this far inside the limit, so that its result also holds on other samples."""
 _FLOAT16_PART = 0.5
 """How much of the limit float16 alone may take."""
-_RANKING_SAMPLES = 6
-_SEARCH_WORK = 2 * 10**12
-"""In multiply-adds: about a minute. Counting work and not time gives the same model on every machine."""
-_FEWEST_TRIALS, _MOST_TRIALS = 16, 120
+_RANKING_SAMPLES = 4
+_SEARCH_WORK = 5 * 10**11
+"""In multiply-adds: about 15 s. Counting work and not time gives the same model on every machine."""
+_FEWEST_TRIALS, _MOST_TRIALS = 16, 40
 _WEIGHT_COST = 30
 """Loading a weight takes about as long as this many multiply-adds."""
 
