@@ -58,8 +58,15 @@ def test_logits_that_no_product_gives_directly_are_still_logits(prepare, ending)
 
 
 def test_a_vocabulary_is_judged_by_its_distribution_alone(prepare):
+    text = "(int64[n,t] ids) => (float[n,t,1000] logits) { h = Gather(e, ids) \n p = MatMul(h, w) \n logits = Tanh(p) }"
+    samples = {"ids": np.random.default_rng(0).integers(1000, size=(32, 8))}
+    report = prepare(model(text, e=weight(1000, 64), w=weight(64, 1000)), calibration=samples, **INT8)
+    assert losses_of(report).keys() == {"KL"}
+
+
+def test_wide_logits_that_score_no_tokens_are_judged_as_numbers_too(prepare):
     text = "(float[n,t,64] h0) => (float[n,t,1000] logits) { p = MatMul(h0, w) \n logits = Tanh(p) }"
-    assert losses_of(prepare(model(text, w=weight(64, 1000)), calibration=rows(), **INT8)).keys() == {"KL"}
+    assert len(losses_of(prepare(model(text, w=weight(64, 1000)), calibration=rows(), **INT8))) == 2
 
 
 def test_pixels_are_amounts_and_not_labels(prepare):

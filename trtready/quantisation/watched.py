@@ -17,8 +17,7 @@ from trtready.precision import PRODUCTS
 
 _EXTRA, _HELD = "trtready::watched/", "trtready::held/"
 _ROUNDINGS = ("Cast", "Ceil", "Floor", "QuantizeLinear", "Round")
-_VOCABULARY = 1000
-"""So many logits are read by a Softmax, to which a row's offset means nothing. Fewer may each go to a Sigmoid."""
+_LEAST_VOCABULARY = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,8 +119,17 @@ def _views(tensor: Watched) -> list[Watched]:
         return [tensor] if is_named else [tensor, numbers]
     if is_named and len(shape) in (2, 3) and isinstance(shape[-1], int) and shape[-1] > 1:
         logits = replace(tensor, meaning=replace(meaning, classes=len(shape) - 1))
-        return [logits] if shape[-1] >= _VOCABULARY else [logits, numbers]
+        return [logits] if _scores_tokens(tensor.value, shape[-1]) else [logits, numbers]
     return [tensor]
+
+
+def _scores_tokens(value: Value, classes: int) -> bool:
+    """Whether there is one logit for each row of an embedding table, as in a language model.
+
+    A Softmax reads those, to which a row's offset means nothing. Other logits may each go to a Sigmoid.
+    """
+    tables = (node[0] for node in upstream([value]) if node.op == "Gather" and not node[0].from_data)
+    return classes >= _LEAST_VOCABULARY and any(table.shape and table.shape[0] == classes for table in tables)
 
 
 def _has_weights(node: Node) -> bool:
