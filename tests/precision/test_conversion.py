@@ -233,7 +233,12 @@ def test_the_search_holds_a_passing_set_whenever_it_stops():
 def test_the_search_gives_up_on_an_error_that_is_everywhere():
     tried = []
     assert fewest([], range(500), lambda _: 1, tried.append, 100) == list(range(500))
-    assert len(tried) < 13
+    assert len(tried) < 33
+
+
+def test_the_search_finds_a_culprit_in_each_of_many_equal_blocks():
+    culprits = set(range(0, 64, 8))
+    assert set(fewest([], range(64), lambda _: 1, culprits.issubset, 100)) == culprits
 
 
 def test_the_conversion_is_checked_on_inputs_that_it_has_not_seen(prepare):

@@ -1,4 +1,4 @@
-"""A quick way for the search to turn a conversion down, for a model that ends in thresholds or selections.
+"""A quick way for the search to turn a conversion down, for a model with thresholds or selections.
 
 There the whole check runs each failing model three times, to see whether a near tie excuses it. None can if the scores
 before the first decisions differ already.
@@ -18,10 +18,11 @@ from trtready.inputs import Arrays, Feed
 
 @dataclass(frozen=True)
 class Screen:
-    """The scores of the model in its own precision, on one set of inputs."""
+    """The scores and outputs of the model in its own precision, on one set of inputs."""
 
     feed: Feed
     scores: Arrays
+    outputs: Arrays
     tolerance: Tolerance
 
     @staticmethod
@@ -35,14 +36,20 @@ class Screen:
         if not names or tolerance.rtol or tolerance.atol:
             return None
         try:
-            return Screen(feed, reference.probe(names, feed.arrays), tolerance)
+            return Screen(feed, reference.probe(names, feed.arrays), reference.run(feed.arrays), tolerance)
         except RunError:
             return None
 
     def passes(self, converted: Runnable) -> bool:
-        """A model that cannot be screened is left to the whole check."""
-        want = {name: array for name, array in self.scores.items() if name in converted.tensors}
+        """Whether the scores agree, or the outputs do all the same. What cannot be screened passes."""
+        scores = {name: array for name, array in self.scores.items() if name in converted.tensors}
+        if not scores:
+            return True
         try:
-            return not want or all_passed(compare_all(converted.probe(want, self.feed.arrays), want, self.tolerance))
+            got = converted.probe(scores | self.outputs, self.feed.arrays)
         except RunError:
             return True
+        return any(
+            all_passed(compare_all({name: got[name] for name in want}, want, self.tolerance))
+            for want in (scores, self.outputs)
+        )

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_PATIENCE = 12
+_PATIENCE = 32
+"""Halving fails about 2n times before it gets between n culprits that are spread evenly."""
 
 
 def fewest(
@@ -16,7 +17,7 @@ def fewest(
 
     Runs of neighbours are given up, the most valuable first, and a run that cannot be spared is halved.
     The set in hand always passes, so the search can stop after any trial. It gives up after many failures in a row,
-    which show an error that is spread over all the rest.
+    which suggest an error that is spread over all the rest.
     """
     items = [*costly, *cheap]
     kept = set(range(len(items)))
