@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from benchmark import BIN, measure
+from benchmark import BIN, measure, row
 from onnxruntime import quantization
 
 import trtready
@@ -80,7 +80,7 @@ def with_onnx_runtime(model, samples, target):
     return target
 
 
-def cells(given, scratch):
+def losses(given, scratch):
     model, held_out = given.model, samples_in(given.held_out)
     name, want = answers(model, held_out)
     options = {"precision": given.precision, "calibration": given.calibration, "max_error": given.max_error}
@@ -94,11 +94,14 @@ def cells(given, scratch):
     first = samples_in(given.calibration)[0]
     half = trtready.prepare(model, output=scratch / "half", precision="fp16", inputs=first, verify=False)
     yield f"{ours.engine.bytes / half.engine.bytes:.0%}"
+
+
+def costs(given, scratch):
     flags = ["--precision", given.precision, "--calibration", given.calibration, "--no-build", "-o", scratch / "timed"]
     flags += [word for limit in given.max_error for word in ("--max-error", limit)]
-    yield str(measure([BIN / "trtready", "prepare", model, *flags], HOUR))
+    yield str(measure([BIN / "trtready", "prepare", given.model, *flags], HOUR))
     if given.modelopt:
-        shutil.copyfile(model, scratch / "source.onnx")  # It writes beside its input.
+        shutil.copyfile(given.model, scratch / "source.onnx")  # It writes beside its input.
         arguments = [scratch / "source.onnx", given.calibration, given.precision, scratch / "modelopt.onnx"]
         yield str(measure([given.modelopt, "-c", MODELOPT, *arguments], HOUR) or "no result")
 
@@ -113,7 +116,8 @@ def main():
     given = parser.parse_args()
     print("| Model | Quantised | Loss | ONNX Runtime's | Engine against float16 | s / MiB | ModelOpt's |")
     with tempfile.TemporaryDirectory() as scratch:
-        print(f"| {given.model.parent.name}, {given.precision} | {' | '.join(cells(given, Path(scratch)))} |")
+        timed = list(costs(given, Path(scratch)))  # First, since a child's peak memory starts at its parent's.
+        row(f"{given.model.parent.name}, {given.precision}", *losses(given, Path(scratch)), *timed)
 
 
 if __name__ == "__main__":
