@@ -44,7 +44,7 @@ def on_gpu(simulated_gpu, folder, monkeypatch, tmp_path):
 def test_the_cuda_12_wheels_run_on_driver_535(simulated_gpu, on_gpu, folder):
     simulated_gpu.set(cuda="12.2", driver="535.54.03")
     report = on_gpu()
-    assert "on ONNX Runtime (CUDA)" in report.stage("engine_check").reason
+    assert "using ONNX Runtime (CUDA)" in report.stage("engine_check").reason
     assert (report.stage("engine_check").status, report.benchmark.points[0].speedup) == ("passed", 2)
     np.savez(folder.with_name("x.npz"), x=support.normal(3, 8))
     command = ["-m", "trtready", "run", folder, "--inputs", folder.with_name("x.npz"), "-o", folder.with_name("y.npz")]
