@@ -1,7 +1,8 @@
 """How far each element of a float tensor may be off. One large number must hide no small one."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -26,24 +27,29 @@ def bounds_of(name: str, want: Array, tolerance: Tolerance) -> tuple[Array, floa
     """Return each element's bound, the rtol in it, and the least atol."""
     bar, meaning = tolerance.bar, tolerance.meaning(name)
     want = as_real(want)
-    size = np.abs(want, where=np.isfinite(want), out=np.zeros_like(want))
+    size, kept = np.abs(want), ordinary(want)
+    has_others = not kept.all()
+    if has_others:
+        size[~np.isfinite(want)] = 0
     given_rtol, given_atol = tolerance.given(name)
     rtol = bar.rtol if given_rtol is None else given_rtol
     bounds = size * rtol
     if given_atol is not None:
         return (bounds + given_atol) * tolerance.margin, rtol, given_atol
-    size[~ordinary(want)] = 0
-    whole, least_atol = _mean(size) or limits.NO_SCALE, np.inf
+    if has_others:
+        size[~kept] = 0
+    whole, least_atol = functools.cache(lambda: _mean(size) or limits.NO_SCALE), np.inf
     for index in parts(want.shape, meaning.cuts):
         part, magnitudes = bounds[index], size[index]
-        atol = np.maximum(bar.share * _scales(magnitudes, whole), bar.least)
+        atols = (np.maximum(bar.share * scale, bar.least) for scale in _scales(magnitudes, whole))
+        atol = functools.reduce(np.minimum, atols)
         least_atol = min(least_atol, float(atol.min()))
         part += atol
         if given_rtol is not None:
             continue
         if meaning.probabilities and _are_probabilities(want[index]):
             part += limits.LOGIT_SPAN * bar.rtol * magnitudes * (1 - magnitudes)
-        elif magnitudes.max() < limits.WHOLE_NUMBERS and _are_whole(magnitudes):
+        elif _are_whole(magnitudes) and magnitudes.max() < limits.WHOLE_NUMBERS:
             np.minimum(part, limits.WHOLE_BOUND, out=part)
     bounds *= tolerance.margin
     return bounds, rtol, least_atol
@@ -62,16 +68,22 @@ def parts(shape: Sequence[int], cuts: Mapping[int, Sequence[int]]) -> Iterator[I
 
 def slice_sums(array: Array) -> Iterator[Array]:
     """Yield, for each axis that has several, the sums of the slices across it. They broadcast against the array."""
-    for axis in range(array.ndim):
-        if array.shape[axis] > 1 and array.size // array.shape[axis] >= limits.FEW:
-            others = tuple(other for other in range(array.ndim) if other != axis)
-            yield array.sum(others, np.float64, keepdims=True)
+    axes = [axis for axis, size in enumerate(array.shape) if size > 1 and array.size // size >= limits.FEW]
+    for half in filter(None, (axes[: len(axes) // 2], axes[len(axes) // 2 :])):  # Two passes serve any rank.
+        table = _summed_onto(array, half)
+        yield from (_summed_onto(table, [axis]) for axis in half)
+
+
+def _summed_onto(array: Array, axes: Sequence[int]) -> Array:
+    sums: Array = array.sum(tuple(axis for axis in range(array.ndim) if axis not in axes), np.float64, keepdims=True)
+    return sums
 
 
 def ordinary(values: Array) -> Array:
     """Return where the values are finite, and no fill value such as a mask's -3.4e38."""
     finite: Array = np.isfinite(values)
-    lowest, highest = values.min(where=finite, initial=0), values.max(where=finite, initial=0)
+    where = True if finite.all() else finite  # A mask makes a reduction several times slower.
+    lowest, highest = values.min(where=where, initial=0), values.max(where=where, initial=0)
     rest, fills = finite, []
     if lowest <= -limits.FILL:
         rest, fills = rest & (values > _NEAR_FILL * lowest), [-lowest]
@@ -82,20 +94,23 @@ def ordinary(values: Array) -> Array:
     return rest if np.abs(values).max(where=rest, initial=0) < max(fills) / 10 else finite
 
 
-def _scales(magnitudes: Array, whole: float) -> Array:
-    """Return each element's scale: the least mean magnitude among its part and the slices that it lies in.
+def _scales(magnitudes: Array, whole: Callable[[], float]) -> Iterator[Array]:
+    """Yield the mean magnitude of a part, and those of its slices. An element's scale is the least that it lies in.
 
     Zeros do not count, since after a Relu or in padding they say nothing about the size of an error.
     """
     live = magnitudes > 0
-    own = _mean(magnitudes)
-    if np.count_nonzero(live) < limits.FEW:
-        return np.asarray(max(own, _SHORT_PART * min(whole, 1)), magnitudes.dtype)
-    scales = np.asarray(own, magnitudes.dtype)
-    for sums, counts in zip(slice_sums(magnitudes), slice_sums(live), strict=True):
+    count = int(np.count_nonzero(live))
+    if count < limits.FEW:
+        yield np.asarray(max(_mean(magnitudes), _SHORT_PART * min(whole(), 1)), magnitudes.dtype)
+        return
+    totals = list(slice_sums(magnitudes))
+    own = float((totals[0] if totals else magnitudes).sum(dtype=np.float64)) / count
+    yield np.asarray(own, magnitudes.dtype)
+    sizes = slice_sums(live) if count < live.size else (np.asarray(count // sums.size) for sums in totals)
+    for sums, counts in zip(totals, sizes, strict=True):
         means = np.where(counts >= limits.FEW, sums / np.maximum(counts, 1), own)
-        scales = np.minimum(scales, np.maximum(means, limits.LEAST_SLICE * own).astype(magnitudes.dtype))
-    return scales
+        yield np.maximum(means, limits.LEAST_SLICE * own).astype(magnitudes.dtype)
 
 
 def _mean(magnitudes: Array) -> float:

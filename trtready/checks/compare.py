@@ -1,6 +1,6 @@
 """Compare outputs. Integers and booleans are exact; a float's tolerance follows the arithmetic and its own scale."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from trtready.graph import dtypes
 from trtready.graph.dtypes import Array
 from trtready.report.findings import OutputError
 
-_AT_ONCE = 1 << 18
+_AT_ONCE = 1 << 16
 """Work that needs several copies is done in pieces of about this many elements."""
+_SPARSE = 0.1
 
 
 def is_float(array: Array) -> bool:
@@ -44,6 +45,9 @@ def shows_nothing(array: Array) -> str:
     """Return why agreement on this array would prove nothing, or "" if it would."""
     if not array.size:
         return "empty"
+    head = array.flat[: limits.FEW]
+    if array.size > head.size and not shows_nothing(head):
+        return ""
     if is_float(array) and not np.isfinite(as_real(array)).any():
         return "NaN or infinite"
     if array.size == 1:  # A lone float at exactly 0 or 1 has most likely been clipped or has saturated.
@@ -65,7 +69,8 @@ def _exact(name: str, got: Array, want: Array) -> OutputError:
 def gaps_between(got: Array, want: Array) -> Array:
     """Return each element's absolute error. It is infinite where NaN or infinity is not on both sides."""
     with np.errstate(all="ignore"):
-        gap: Array = np.abs(got - want)
+        gap: Array = got - want
+    np.abs(gap, out=gap)
     if np.isfinite(gap).all():
         return gap
     same = (got == want) | (np.isnan(got) & np.isnan(want))
@@ -73,22 +78,25 @@ def gaps_between(got: Array, want: Array) -> Array:
 
 
 def _floats(name: str, got: Array, want: Array, tolerance: Tolerance, slack: Array | None) -> OutputError:
-    shape, want = want.shape, as_real(want)
-    got = as_real(got).astype(want.dtype, copy=False)
+    shape, (got, want) = want.shape, _as_reals(got, want)
     error = OutputError(name, True, cosine=1.0)
-    error.nans, error.infs = (int(np.count_nonzero(test(got))) for test in (np.isnan, np.isinf))
+    if not np.isfinite(got).all():
+        error.nans, error.infs = (int(np.count_nonzero(test(got))) for test in (np.isnan, np.isinf))
     if np.array_equal(got, want, equal_nan=bool(error.nans)):
         return error
     bounds, error.rtol, error.atol = bounds_of(name, want, tolerance)
     gap = gaps_between(got, want)
     error.max_abs = float(gap.max())
     own_bounds, bounds = bounds, bounds if slack is None else np.maximum(bounds, slack)
-    ratios = np.divide(gap, bounds, where=gap > 0, out=np.zeros_like(gap))
+    ratios = gap / bounds
+    if not bounds.min() > 0:
+        ratios[gap == 0] = 0
     kept = ordinary(want)
     error.outside = np.count_nonzero(ratios > 1) / ratios.size
     error.worst = _place(ratios.reshape(shape))
-    error.max_rel = _largest_relative(gap, want, kept, error.atol or float(np.finfo("f").tiny))
-    error.cosine = cosine(got, want) if kept.all() else cosine(got[kept], want[kept])
+    counted = want if kept.all() else np.where(kept, want, 0)
+    error.max_rel = _largest_relative(gap, counted, error.atol or float(np.finfo("f").tiny))
+    error.cosine = cosine(got if kept.all() else np.where(kept, got, 0), counted)
     error.passed = not error.outside
     if tolerance.is_given(name):
         return error
@@ -104,9 +112,25 @@ def _floats(name: str, got: Array, want: Array, tolerance: Tolerance, slack: Arr
     return error
 
 
-def _largest_relative(gap: Array, want: Array, kept: Array, least: float) -> float:
-    pieces = zip(*(np.array_split(a.reshape(-1), a.size // _AT_ONCE + 1) for a in (gap, want, kept)), strict=True)
-    return float(np.max([(a / np.maximum(np.where(counts, np.abs(b), 0), least)).max() for a, b, counts in pieces]))
+def _as_reals(got: Array, want: Array) -> tuple[Array, Array]:
+    """Widening float16 is slow, so what has the reference's bits, as most of a cache does, is widened only once."""
+    theirs = as_real(want)
+    if got.dtype == want.dtype == np.float16 and want.ndim:
+        differs = got.view(np.uint16) != want.view(np.uint16)
+        if np.count_nonzero(differs) < _SPARSE * want.size:
+            ours = theirs.copy()
+            ours[differs] = got[differs]
+            return ours, theirs
+    return as_real(got).astype(theirs.dtype, copy=False), theirs
+
+
+def _pieces(*arrays: Array) -> Iterator[tuple[Array, ...]]:
+    flat = [array.reshape(-1) for array in arrays]
+    return (tuple(array[at : at + _AT_ONCE] for array in flat) for at in range(0, flat[0].size, _AT_ONCE))
+
+
+def _largest_relative(gap: Array, want: Array, least: float) -> float:
+    return float(np.max([(a / np.maximum(np.abs(b), least)).max() for a, b in _pieces(gap, want)]))
 
 
 def _less_slack(got: Array, want: Array, slack: Array) -> Array:
@@ -118,6 +142,8 @@ def _judge_as_a_whole(name: str, ratios: Array, outside: float, tolerance: Toler
     """Allow a long tail, but no error that is large over the output, a part or a slice. `ratios` count in bounds."""
     if not ratios.max() <= limits.TAIL_RATIO or outside > limits.TAIL_SHARE:
         return False, ""
+    if ratios.max() <= min(limits.WHOLE_RMS, limits.SLICE_RMS):
+        return True, ""
     squares = np.square(ratios)
     if squares.size >= limits.FEW and squares.mean() > limits.WHOLE_RMS**2:
         return False, "slightly, but all over"
@@ -141,9 +167,12 @@ def _judge_by_meaning(name: str, got: Array, want: Array, bounds: Array, toleran
     rows, chosen, best = np.arange(len(theirs)), ours.argmax(-1), theirs.argmax(-1)
     if (theirs[rows, best] - theirs[rows, chosen] > allowed[rows, best] + allowed[rows, chosen]).any():
         return "the top choice changes, and it was no near tie"
+    limit = tolerance.margin**2 * tolerance.bar.most_divergence
+    if np.square(gaps_between(got, want).max()) / 2 <= limit:  # By Hoeffding's lemma, no row diverges by more.
+        return ""
     step = max(_AT_ONCE // theirs.shape[-1], 1)
     worst = max(_divergence(ours[at : at + step], theirs[at : at + step]) for at in range(0, len(theirs), step))
-    if worst > tolerance.margin**2 * tolerance.bar.most_divergence:
+    if worst > limit:
         return f"a row's distribution has a KL divergence of {worst:.2g}"
     return ""
 
@@ -162,9 +191,12 @@ def _log_softmax(logits: Array) -> Array:
 
 
 def cosine(got: Array, want: Array) -> float | None:
-    a, b = as_real(got), as_real(want)
+    sums = np.zeros(3)
     with np.errstate(all="ignore"):
-        result = float(_dot(a, b) / np.sqrt(_dot(a, a) * _dot(b, b)))
+        for pair in _pieces(got, want):
+            a, b = (piece.astype(np.float64) for piece in pair)
+            sums += _dot(a, b), _dot(a, a), _dot(b, b)
+        result = float(sums[0] / np.sqrt(sums[1] * sums[2]))
     return min(result, 1.0) if np.isfinite(result) else None
 
 
@@ -184,8 +216,8 @@ def relative_error(got: Array, want: Array) -> float:
 
 
 def _dot(a: Array, b: Array) -> np.float64:
-    """In float64 with no copy, and without BLAS, whose threads would spin while the builder needs the cores."""
-    return np.float64(np.einsum("i,i", a.reshape(-1), b.reshape(-1), dtype=np.float64))
+    """Without BLAS, whose threads would spin while the builder needs the cores."""
+    return np.float64(np.einsum("i,i", a, b))
 
 
 def _place(array: Array) -> list[int]:
