@@ -56,6 +56,7 @@ _GREETING = b"trtready's replies follow\n"
 """Separates the replies from whatever a site hook printed while Python started."""
 _SECONDS_TO_EXIT = 30
 _PR_SET_PDEATHSIG = 1
+_PIPE_BYTES = 1 << 20
 _replies: IO[bytes] | None = None
 _replying = threading.Lock()
 
@@ -94,6 +95,7 @@ class Child(Closable):
             )
         except OSError as error:
             raise MachineError(f"cannot start a child process: {error.strerror}") from None
+        _widen(self._process.stdin, self._process.stdout)
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Return the function's result in the child."""
@@ -181,6 +183,16 @@ class Child(Closable):
             self.kill()
             return internal_fault(where, error)
         return self._stopped_for or cause_of_death(status, self.output(), where)
+
+
+def _widen(*pipes: IO[bytes] | None) -> None:
+    """Let large tensors pass in few turns. A user who has used up the system's share keeps narrow pipes."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            for pipe in filter(None, pipes):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
 
 class Service(Closable):

@@ -30,6 +30,8 @@ NAMES: dict[Provider, str] = {
 }
 
 _MANY_WEIGHTS = 1 << 26
+_LARGE_OUTPUTS = 1 << 23
+"""The parent needs room to compare this many bytes, so the run's memory is given back first."""
 _NICENESS = 5
 
 _loaded: dict[int, Callable[[Arrays], Arrays]] = {}
@@ -247,6 +249,8 @@ def _run(key: int, feed: Arrays) -> Arrays:
             flat.update({f"{name}[{index}]": np.asarray(item) for index, item in enumerate(result)})
         elif result is not None:
             flat[name] = np.asarray(result)
+    if sum(array.nbytes for array in flat.values()) > _LARGE_OUTPUTS:
+        _arena().empty()
     return flat
 
 

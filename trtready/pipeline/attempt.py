@@ -1,5 +1,6 @@
 """The order of the stages after the graph work. Those of precision are imported only when they are asked for."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from trtready.graph.save import WEIGHTS_SUFFIX
 from trtready.outcome import Outcome
 from trtready.output.folder import ENGINE, MODEL
 from trtready.pipeline.assemble import Result, describe
-from trtready.pipeline.attempt_model import save_model
+from trtready.pipeline.attempt_model import release_saved_weights, save_model
 from trtready.pipeline.benchmark import time_result
 from trtready.pipeline.blame import refused_by_tables
 from trtready.pipeline.build import Build
@@ -21,7 +22,7 @@ from trtready.pipeline.check_setup import check_setup
 from trtready.pipeline.context import Context
 from trtready.pipeline.engines import engines_of, load_engine
 from trtready.pipeline.retry import Avoid, lesson
-from trtready.pipeline.speed import cache_notes, speed_up
+from trtready.pipeline.speed import cache_notes, kept_or_dropped, tuned, without_waste
 from trtready.pipeline.stages import Stages
 from trtready.rewrite.prepared import Prepared
 from trtready.speed.catalogue import has_work
@@ -35,8 +36,8 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid, stages: Stages) 
     options = context.options
     setup = check_setup(context, prepared)
     converts = bool(options.precision or options.io_precision)
-    changes = converts or (avoid.speeds_up and has_work(options, prepared))
-    if changes:  # Ranges are measured, and changes are checked, on the inputs that the repair check finds.
+    checks_first = converts or (options.tune and avoid.speeds_up)
+    if checks_first:  # Ranges are measured, and trades are checked, on the inputs that the repair check finds.
         setup = stages.run("repair_check", check_repairs, setup).product or setup
     quantised = None
     if options.quantises:
@@ -48,18 +49,25 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid, stages: Stages) 
         from trtready.precision.convert import convert
 
         setup = stages.run("precision", convert, setup, avoid.keep_float32).product or setup
-    if changes and avoid.speeds_up and not stages.stopped and has_work(options, setup.prepared):
-        setup = stages.run("speed", speed_up, context, setup).product or setup
-    files = save_model(context, setup.prepared)
-    setup = replace(setup, file=context.staging / MODEL)
+    faster = None
+    if avoid.speeds_up and not stages.stopped and has_work(options, setup.prepared):
+        if options.tune:
+            setup = stages.run("speed", tuned, context, setup).product or setup
+        else:
+            faster = without_waste(context, setup.prepared)
 
-    with Build(context, setup.prepared) as build:
-        if options.build and not stages.stopped:
-            build.start(read_back=stages.is_asked_for("parse_check"))
-            if MODEL + WEIGHTS_SUFFIX in files:  # For the report, and done by the time that the builder is.
-                context.workers.digest(context.staging / (MODEL + WEIGHTS_SUFFIX))
-        if not changes:  # The build goes on meanwhile.
+    with ExitStack() as building:
+        files, build = _save_and_start(context, stages, faster or setup.prepared, building)
+        if not checks_first:  # The build goes on meanwhile.
+            setup = replace(setup, file=None if faster else context.staging / MODEL)
             setup = stages.run("repair_check", check_repairs, setup).product or setup
+        if faster:
+            setup = stages.run("speed", kept_or_dropped, setup, faster).product or setup
+            if setup.prepared.model is not faster.model:
+                building.close()
+                release_saved_weights(context, setup.prepared)
+                files, build = _save_and_start(context, stages, setup.prepared, building)
+        setup = replace(setup, file=context.staging / MODEL)
         if build.reads_back_first():
             stages.run("parse_check", check_parse, setup, build.parsed_network)
             stages.run("benchmark", time_result, context, setup, False)  # There is no GPU, and the builder is busy.
@@ -90,6 +98,17 @@ def attempt(context: Context, prepared: Prepared, avoid: Avoid, stages: Stages) 
     narrowed = options.precision not in (None, "fp32")
     following = lesson(stages.outcomes.values(), setup.prepared, narrowed, avoid)
     return Result(description, stages.completed(), files), following
+
+
+def _save_and_start(context: Context, stages: Stages, prepared: Prepared, stack: ExitStack) -> tuple[list[str], Build]:
+    """Return the model's files, and its build, which closing the stack cancels."""
+    files = save_model(context, prepared)
+    build = stack.enter_context(Build(context, prepared))
+    if context.options.build and not stages.stopped:
+        build.start(read_back=stages.is_asked_for("parse_check"))
+        if MODEL + WEIGHTS_SUFFIX in files:  # For the report, and done by the time that the builder is.
+            context.workers.digest(context.staging / (MODEL + WEIGHTS_SUFFIX))
+    return files, build
 
 
 def _run_engine(

@@ -1,6 +1,8 @@
 """The prepared model of one attempt: making it, and saving it."""
 
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 from trtready.graph.collector import collector_paused
 from trtready.graph.save import save
@@ -40,3 +42,8 @@ def save_model(context: Context, prepared: Prepared) -> list[str]:
         (context.staging / name).unlink(missing_ok=True)
     with collector_paused():
         return [path.name for path in save(prepared.model, context.staging / MODEL)]
+
+
+def release_saved_weights(context: Context, prepared: Prepared) -> None:
+    """Let a model that shares weights with the saved one read them from a copy, so that it can take that one's place."""
+    save(prepared.model, Path(tempfile.mkdtemp(dir=context.scratch), MODEL))

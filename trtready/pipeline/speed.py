@@ -1,16 +1,14 @@
 """The speed stage: rewrites that only remove work, and with `--tune` the trades that turn out to pay."""
 
-from dataclasses import replace
-
-from trtready.checks.setup import CheckSetup, Trial
+from trtready.checks.setup import CheckSetup
 from trtready.options import Options
 from trtready.outcome import Outcome
 from trtready.pipeline.context import Context
 from trtready.pipeline.tune import tune
 from trtready.rewrite.prepared import Prepared
 from trtready.speed.caches import shared_buffers
-from trtready.speed.catalogue import chosen
-from trtready.speed.check import with_speedups
+from trtready.speed.catalogue import chosen, sped_up
+from trtready.speed.check import check_speedups
 
 
 def cache_notes(options: Options, prepared: Prepared) -> list[str]:
@@ -26,15 +24,21 @@ def cache_notes(options: Options, prepared: Prepared) -> list[str]:
     ]
 
 
-def speed_up(context: Context, setup: CheckSetup) -> Outcome[CheckSetup]:
-    """The product is the setup with the faster model. A rewrite that fails its check is dropped, and stops nothing."""
-    outcome = with_speedups(setup, chosen(context.options, trades=False))
+def without_waste(context: Context, prepared: Prepared) -> Prepared:
+    """Return the model with the rewrites that only remove work. They have yet to be checked."""
+    context.listener("Rewriting for speed", None)
+    return sped_up(prepared, chosen(context.options, trades=False))
+
+
+def kept_or_dropped(setup: CheckSetup, faster: Prepared) -> Outcome[CheckSetup]:
+    """The product is the setup with the faster model. Rewrites that fail their check are dropped, and stop nothing."""
+    outcome = check_speedups(setup, faster)
     if outcome.product is None:
         note = f"The rewrites for speed were dropped: {outcome.reason}."
-        outcome = Outcome("skipped", outcome.reason, setup, skip="cannot_run", notes=[note])
-    if context.options.tune:
-        outcome = tune(context, outcome)
-    assert outcome.product
-    if outcome.product.prepared.model is setup.prepared.model:
-        return outcome
-    return replace(outcome, product=replace(outcome.product, trials=[Trial(trial.feed) for trial in setup.trials]))
+        return Outcome("skipped", outcome.reason, setup, skip="cannot_run", notes=[note])
+    return outcome
+
+
+def tuned(context: Context, setup: CheckSetup) -> Outcome[CheckSetup]:
+    """The product is the setup with those rewrites, and with the trades that pay."""
+    return tune(context, kept_or_dropped(setup, without_waste(context, setup.prepared)))

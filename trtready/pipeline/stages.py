@@ -39,7 +39,7 @@ _SWITCHES = {
 _ACTIVITIES = {
     "repair_check": "Checking the repairs",
     "precision": "Changing the precision",
-    "speed": "Rewriting for speed",
+    "speed": "Checking the rewrites for speed",
     "build": "Building the engine",
     "parse_check": "Checking what the parser built",
     "engine_check": "Comparing the engine",

@@ -15,8 +15,8 @@ from trtready.pipeline.build import Build
 from trtready.pipeline.context import Context
 from trtready.pipeline.engines import engines_of
 from trtready.report.tuning import Candidate, Tuning
-from trtready.speed.catalogue import chosen
-from trtready.speed.check import with_speedups
+from trtready.speed.catalogue import chosen, sped_up
+from trtready.speed.check import check_speedups
 
 _LEAST_GAIN = 0.02
 """A trade must save this share of the time, since two timings of one engine differ too."""
@@ -32,7 +32,7 @@ def tune(context: Context, plain: Outcome[CheckSetup]) -> Outcome[CheckSetup]:
     best, setup, leader = plain, plain.product, _measured(context, plain.product, [])
     candidates = [leader]
     for trade in trades:
-        outcome, rules = with_speedups(setup, [trade]), [*leader.rules, trade.rule.name]
+        outcome, rules = check_speedups(setup, sped_up(setup.prepared, [trade])), [*leader.rules, trade.rule.name]
         if outcome.product is None:
             candidates.append(Candidate(rules, failure=outcome.reason))
             continue
