@@ -9,7 +9,7 @@ from trtready.checks.loss import Labels, Logits, Numbers
 from trtready.checks.meaning import Meaning
 from trtready.inputs import Feed
 from trtready.inputs.calibration import spool_samples
-from trtready.quantisation.search import in_order_of_return, sensitivities
+from trtready.precision.sensitivity import in_order_of_return, sensitivities
 
 INT8 = {"precision": "int8", "build": False}
 

@@ -15,3 +15,8 @@ def collector_paused() -> Iterator[None]:
     finally:
         if running:
             gc.enable()
+
+
+def free_recent_copies() -> None:
+    """A graph is all cycles, and the command line runs without the collector. A search calls this between trials."""
+    gc.collect(0)

@@ -45,5 +45,5 @@ def save_model(context: Context, prepared: Prepared) -> list[str]:
 
 
 def release_saved_weights(context: Context, prepared: Prepared) -> None:
-    """Let a model that shares weights with the saved one read them from a copy, so that it can take that one's place."""
+    """Let a model that shares weights with the saved one read them from a copy, so that it can replace that one."""
     save(prepared.model, Path(tempfile.mkdtemp(dir=context.scratch), MODEL))

@@ -1,48 +1,38 @@
 """The precision stage: measure, convert, check with arithmetic that really rounds, and search if that fails."""
 
-import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from trtready.backends.onnxruntime import RunError, RunTimeout
 from trtready.checks import variants
-from trtready.checks.excuses import Excuse
-from trtready.checks.run import Check, Policy, run_check
+from trtready.checks.excuses import Excuse, Pair
+from trtready.checks.run import Check, Findings, Policy, run_check
 from trtready.checks.runnable import Runnable
 from trtready.checks.setup import CheckSetup, Trial
 from trtready.checks.tolerance import Arithmetic, coarsest
-from trtready.graph import Model, Node, dtypes
+from trtready.graph import Model, dtypes
 from trtready.graph.dtypes import HALVES
 from trtready.graph.naming import assign_names
-from trtready.graph.operators import MOVERS
 from trtready.inputs import Feed
 from trtready.option_values import split_io_precision
 from trtready.outcome import Outcome
-from trtready.precision import TYPES, benefits_from_half, ranges
+from trtready.precision import TYPES, ranges
 from trtready.precision.boundary import cache_notes, chosen_ports
 from trtready.precision.needs import Reasons
 from trtready.precision.plan import Conversion, boundary_types, widened
 from trtready.precision.retype import retyped
 from trtready.precision.screen import Screen
-from trtready.precision.search import fewest
-from trtready.precision.summary import completed, has_products, worded, work_of
+from trtready.precision.search import Search
+from trtready.precision.summary import completed, has_products, worded
 from trtready.precision.trials import Trials, trials_for, unseen
-from trtready.profiles.cost import volume
+from trtready.precision.units import Unit, units_of
 from trtready.report.precision import Kept, Precision
 
 _ARITHMETIC: dict[str | None, Arithmetic] = {"fp16": "float16", "bf16": "bfloat16"}
 _ROUNDS = 3
 _MARGIN = 0.8
 """The search aims this far inside the tolerance, so that its result also holds on other inputs."""
-_SEARCH_WORK = 2 * 10**12
-"""In multiply-adds: about a minute. Counting work and not time gives the same model on every machine."""
-_FEWEST_TRIALS, _MOST_TRIALS = 24, 100
-_SEARCH_SECONDS = 600
-_ROUNDED_RUN, _WEIGHT_COST, _GROUP_COST = 3, 30, 10**7
-"""A trial's cost in multiply-adds: a run with rounding against a plain one, loading a weight, and writing a group."""
-_ELEMENT_COST = 20
-"""Writing one element takes about as long as this many multiply-adds."""
 
 
 def convert(setup: CheckSetup, keep_float32: Collection[str] = ()) -> Outcome[CheckSetup]:
@@ -63,6 +53,9 @@ class _Converter:
         self._reference = replace(setup.runnable, what="the model in its own precision")
         self._summary = Precision(options.precision or "", io_type)
         self._notes: list[str] = []
+        self._search = Search()
+        self._failed: list[Trial] = []
+        """The trials on which some conversion has failed, the latest first."""
         self._rests_on_guesses = False
         """Whether made-up inputs are why some nodes stay in float32."""
 
@@ -86,15 +79,8 @@ class _Converter:
         """With made-up inputs, each round ends on some that it has not seen. If those fail, the next knows them."""
         for seed in range(1, _ROUNDS + 1):
             conversion = self._plan(trials)
-            kept = conversion.kept({})
-            model = self._written(conversion, kept)
-            outcome = self._check(model, trials.checked, locates=False)
-            needs_search = outcome.result == "mismatch"
-            self._rests_on_guesses = not trials.are_real and (conversion.is_out_of_range or needs_search)
-            if needs_search:
-                kept = self._search(conversion, kept, _failing_first(trials.checked, outcome))
-                model = self._written(conversion, kept)
-                outcome = self._check(model, trials.checked)
+            kept, model, outcome = self._mended(conversion, trials.checked)
+            self._rests_on_guesses = not trials.are_real and bool(conversion.is_out_of_range or self._search.returned)
             if not outcome.passed or trials.are_real or not (new := unseen(self._setup, seed)):
                 break
             trials = trials.and_also(new)
@@ -116,6 +102,7 @@ class _Converter:
         self._summary = replace(self._summary, inputs=inputs)
         conversion = Conversion(model, TYPES[self._summary.type], measured, self._target, self._options.keep_fp32)
         conversion.exclude(self._keep_float32, "TensorRT failed on it in half precision")
+        assign_names(model)  # The search knows nodes by name, from one plan to the next.
         return conversion
 
     def _measure(self, model: Model, feeds: Sequence[Feed]) -> ranges.Ranges | None:
@@ -160,41 +147,55 @@ class _Converter:
             model = variants.in_float32(model, HALVES)
         return self._setup.open("the converted model", variants.with_fixed_draws(model, variants.draw_keys(model)))
 
-    def _search(self, conversion: Conversion, kept: Reasons, trials: Sequence[Trial]) -> Reasons:
-        """Return the nodes to keep in float32 so that the check passes."""
+    def _mended(self, conversion: Conversion, trials: Sequence[Trial]) -> tuple[Reasons, Model, Outcome[Any]]:
+        """Return nodes to float32 until the check passes, or none is left."""
+        while True:
+            kept = _kept(conversion, self._search.returned)
+            model = self._written(conversion, kept)
+            units = units_of(conversion.groups, kept, self._setup.prepared.plan.points[0][1])
+            outcome = self._check(model, trials, locates=not units)
+            if outcome.result != "mismatch" or not units:
+                return kept, model, outcome
+            assert outcome.product
+            index = next(i for i, trial in enumerate(trials) if trial.feed is outcome.product.trials[-1].feed)
+            self._mend(conversion, model, units, outcome, trials[index])
+            trials = [*trials[index + 1 :], *trials[: index + 1]]  # Those that may still fail come first.
+
+    def _mend(
+        self, conversion: Conversion, model: Model, units: Mapping[str, Unit], failure: Outcome[Findings], trial: Trial
+    ) -> None:
+        """Return enough units to float32 for the trial on which `model` failed, and for those that failed before."""
         self._setup.listener("Searching for the nodes that need float32", None)
-        deadline = time.monotonic() + _SEARCH_SECONDS
-        screen = Screen.of(self._reference, trials[0].feed, replace(self._tolerance, margin=_MARGIN))
+        assert failure.product
+        prepared, feed = replace(self._setup.prepared, model=model), failure.product.evidence.feeds[-1]
+        pair = Pair(self._emulated(model), self._reference, lambda: self._reference, prepared, feed)
+        wrong = [error.name for error in failure.comparisons[-1].outputs if not error.passed]
+        screen = Screen.of(pair, wrong, replace(self._tolerance, margin=_MARGIN))
+        earlier = [other for other in self._failed if other.feed is not trial.feed]
+        is_screened = bool(screen and screen.shows_the_fault) and len(earlier) == len(self._failed)
+        self._failed = [trial, *earlier]
 
-        def with_these(groups: list[list[Node]]) -> Reasons:
-            return conversion.kept({node: "the error was too large without it" for group in groups for node in group})
+        def passes(more: list[str]) -> bool:
+            candidate = self._written(conversion, _kept(conversion, [*self._search.returned, *more]))
+            if screen and is_screened:
+                holds = screen.passes(self._emulated(candidate))
+            else:
+                holds = not self._check(candidate, [trial], locates=False, margin=_MARGIN).stops_the_run
+            return holds and not self._check(candidate, earlier, locates=False).stops_the_run
 
-        def passes(groups: list[list[Node]]) -> bool:
-            if time.monotonic() > deadline:
-                return False
-            model = self._written(conversion, with_these(groups))
-            if screen and not screen.passes(self._emulated(model)):
-                return False
-            return not self._check(model, trials, locates=False, margin=_MARGIN).stops_the_run
+        def harm(halves: Collection[str]) -> float:
+            if screen is None:
+                return len(halves)
+            others = _nodes(conversion, {group[0].name for group in conversion.groups}.difference(halves))
+            return screen.harm(self._emulated(conversion.result(others, {})))
 
-        free = [group for group in conversion.groups if group[0] not in kept]
-        free = [group for group in free if group[0].op not in MOVERS or benefits_from_half(group[0])]
-        costly = [group for group in free if any(map(benefits_from_half, group))]
-        cheap = [group for group in free if not any(map(benefits_from_half, group))]
-        weights = sum(value.tensor.size for node in conversion.model.graph.walk() for value in node if value.tensor)
-        runs = sum(_ROUNDED_RUN * self._setup.work_of(trial.feed) + _WEIGHT_COST * weights for trial in trials)
-        affordable = _SEARCH_WORK // (runs + _GROUP_COST * len(free) + 1)
-        return with_these(
-            fewest(cheap, costly, self._worth, passes, min(max(affordable, _FEWEST_TRIALS), _MOST_TRIALS))
-        )
-
-    def _worth(self, group: list[Node]) -> int:
-        """Return what half precision can save here, in multiply-adds."""
-        point = self._setup.prepared.plan.points[0][1]
-        return sum(work_of(node, point) + _ELEMENT_COST * volume(node.output.shape or (), point) for node in group)
+        self._search.mend(units, passes, harm, screen.whole if screen else len(units))
 
 
-def _failing_first(trials: Sequence[Trial], outcome: Outcome[Any]) -> list[Trial]:
-    """A check stops at the first difference, so this order makes a search's failed trials short."""
-    failing = outcome.comparisons[-1].inputs if outcome.comparisons else None
-    return sorted(trials, key=lambda trial: trial.feed.label != failing)
+def _nodes(conversion: Conversion, units: set[str]) -> Reasons:
+    groups = (group for group in conversion.groups if group[0].name in units)
+    return {node: "the error was too large without it" for group in groups for node in group}
+
+
+def _kept(conversion: Conversion, returned: Collection[str]) -> Reasons:
+    return conversion.kept(_nodes(conversion, set(returned)))

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from trtready.graph import Model, Node, Value, dtypes, schemas
+from trtready.graph.collector import free_recent_copies
 from trtready.graph.dtypes import HALVES
 from trtready.precision import is_real, layout, masks, needs, reals
 from trtready.precision.needs import Format, Reasons
@@ -89,6 +90,7 @@ class Conversion:
 
     def result(self, kept: Reasons, boundary: Mapping[Value, int]) -> Model:
         """Return the model with the `kept` nodes in float32, and the others in the half type."""
+        free_recent_copies()
         types = {node: dtypes.FLOAT if node in kept else self._dtype for group in self.groups for node in group}
         model = retyped(self.model, types, boundary, self._converted)
         model.opsets[""] = opset_to_save(model)

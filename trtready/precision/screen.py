@@ -1,55 +1,82 @@
-"""A quick way for the search to turn a conversion down, for a model with thresholds or selections.
+"""A quick measure of a conversion's error, for the search: one run, on the inputs on which the check failed.
 
-There the whole check runs each failing model three times, to see whether a near tie excuses it. None can if the scores
-before the first decisions differ already.
+Thresholds and selections are held at the reference's values, so that a near tie neither hides an error nor feigns one.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from trtready.backends.onnxruntime import RunError
-from trtready.checks.compare import all_passed, compare_all
-from trtready.checks.excuses.holding import decides
+import numpy as np
+
+from trtready.backends.onnxruntime import RunError, RunTimeout
+from trtready.checks.bounds import as_real, bounds_of
+from trtready.checks.compare import gaps_between, is_float
+from trtready.checks.excuses import Pair, holding
 from trtready.checks.runnable import Runnable
 from trtready.checks.tolerance import Tolerance
-from trtready.graph import dtypes
-from trtready.graph.walk import downstream, reads
-from trtready.inputs import Arrays, Feed
+from trtready.graph.dtypes import Array
+from trtready.inputs import Arrays
+
+_FARTHEST = 1e6
+"""An element that is more bounds off than this, or is no number, counts as this many."""
 
 
 @dataclass(frozen=True)
 class Screen:
-    """The scores and outputs of the model in its own precision, on one set of inputs."""
+    """The tensors that one conversion got wrong, with the values of the model in its own precision."""
 
-    feed: Feed
-    scores: Arrays
-    outputs: Arrays
-    tolerance: Tolerance
+    piece: holding.Piece
+    bounds: Arrays
+    whole: float
+    """The harm of that conversion."""
+    shows_the_fault: bool
+    """Whether it turns that conversion down. An error that builds up over several steps may not show in one run."""
 
     @staticmethod
-    def of(reference: Runnable, feed: Feed, tolerance: Tolerance) -> "Screen | None":
-        """Return None for a model without decisions, and where the user's own tolerance says what may pass."""
-        graph = reference.model.graph
-        deciding = [node for node in graph.nodes if decides(node)]
-        later = downstream(graph, [value for node in deciding for value in node.outputs])
-        first = (value for node in deciding for value in reads(node) if value not in later)
-        names = {v.name: None for v in first if v.name and v.node and v.from_data and v.dtype == dtypes.FLOAT}
-        if not names or tolerance.rtol or tolerance.atol:
+    def of(pair: Pair, wrong: Sequence[str], tolerance: Tolerance) -> "Screen | None":
+        """`pair.subject` got these outputs wrong. Return None if it cannot be run in parts."""
+        if not all(name in side.tensors for name in wrong for side in (pair.subject, pair.reference)):
             return None
-        try:
-            return Screen(feed, reference.probe(names, feed.arrays), reference.run(feed.arrays), tolerance)
-        except RunError:
-            return None
+        for piece in holding.pieces(pair, holding.at_decisions(pair, tolerance), wrong, tolerance):
+            if (got := _run(piece, pair.subject)) is None:
+                return None
+            if failed := piece.assess(got).wrong:
+                break
+        names = [name for name in failed or piece.want if piece.want[name].size]
+        piece = replace(piece, want={name: piece.want[name] for name in names})
+        bounds = {name: bounds_of(name, piece.want[name], piece.tolerances[name])[0] for name in names}
+        return Screen(piece, bounds, _harm(got, piece.want, bounds), bool(failed))
 
     def passes(self, converted: Runnable) -> bool:
-        """Whether the scores agree, or the outputs do all the same. What cannot be screened passes."""
-        scores = {name: array for name, array in self.scores.items() if name in converted.tensors}
-        if not scores:
-            return True
-        try:
-            got = converted.probe(scores | self.outputs, self.feed.arrays)
-        except RunError:
-            return True
-        return any(
-            all_passed(compare_all({name: got[name] for name in want}, want, self.tolerance))
-            for want in (scores, self.outputs)
-        )
+        got = _run(self.piece, converted)
+        return got is not None and self.piece.assess(got).passed
+
+    def harm(self, converted: Runnable) -> float:
+        """Return the error as a square, in which those of separate causes add up."""
+        return _harm(_run(self.piece, converted) or {}, self.piece.want, self.bounds)
+
+
+def _run(piece: holding.Piece, converted: Runnable) -> Arrays | None:
+    if not piece.want.keys() <= converted.tensors.keys():
+        return None
+    try:
+        return piece.holding(converted).run(piece.feed)
+    except RunTimeout:
+        raise
+    except RunError:
+        return None
+
+
+def _harm(got: Arrays, want: Arrays, bounds: Arrays) -> float:
+    return sum(_squared_error(got.get(name), want[name], bound) for name, bound in bounds.items())
+
+
+def _squared_error(got: Array | None, want: Array, bounds: Array) -> float:
+    """The elements count in their fourth powers, since a check fails on the worst few."""
+    if got is None or got.shape != want.shape:
+        return _FARTHEST**2
+    if not is_float(want):
+        return float(np.count_nonzero(got != want))
+    with np.errstate(all="ignore"):
+        ratios = np.nan_to_num(gaps_between(as_real(got), as_real(want)) / bounds).clip(max=_FARTHEST)
+    return float(np.sqrt(np.square(np.square(ratios)).mean(dtype=np.float64)))

@@ -8,9 +8,9 @@ from trtready.checks.loss import power_of
 from trtready.checks.setup import CheckSetup
 from trtready.inputs import Feed
 from trtready.inputs.spool import Spool
+from trtready.precision.sensitivity import in_order_of_return, sensitivities
 from trtready.quantisation.draft import Draft, Unit
 from trtready.quantisation.judge import Judge
-from trtready.quantisation.search import in_order_of_return, sensitivities
 from trtready.report.precision import Loss
 
 LEAST_SHARE = 0.5

@@ -8,6 +8,7 @@ from trtready.backends.onnxruntime import Provider
 from trtready.checks.setup import CheckSetup
 from trtready.graph import Model, Node, dtypes
 from trtready.graph.clone import clone
+from trtready.graph.collector import free_recent_copies
 from trtready.graph.naming import assign_names
 from trtready.inputs.calibration import Calibration
 from trtready.option_values import split_io_precision
@@ -79,6 +80,7 @@ class Draft:
 
     def alone(self, units: Iterable[Unit]) -> Model:
         """Return the model with these units quantised, and the rest in float32."""
+        free_recent_copies()
         return self._quantised(clone(self.model).model, units)
 
     def share(self, units: Iterable[Unit]) -> float:

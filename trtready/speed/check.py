@@ -38,8 +38,8 @@ def _check(setup: CheckSetup, faster: Prepared) -> Outcome[Any]:
     """Compare twice with the model of `setup`, which is computed in float32.
 
     Without rounding, each rewritten tensor must agree closely, which shows a wrong formula even where it hardly moves
-    an output. That takes no large sizes. With every result really rounded, the outputs must keep to the tolerance of the model's precision,
-    on the inputs on which they did so before: a made-up one may overflow with or without the rewrites.
+    an output. That takes no large sizes. With every result really rounded, the outputs must keep to the tolerance of
+    the model's precision, on the inputs on which they did so before: a made-up one may overflow either way.
     """
     after = replace(setup, prepared=faster)
     trials = setup.trials

@@ -125,10 +125,31 @@ def _nearest(
     return found
 
 
-def first_wrong_stretch(
-    pair: Pair, holds: Holds, outputs: Sequence[str], tolerance: Tolerance, allows_noise: bool
-) -> Stretch | None:
-    """Return None if the held tensors and then the outputs all agree."""
+@dataclass(frozen=True)
+class Piece:
+    """As many held tensors and outputs as fit in memory at once, with the reference's values."""
+
+    want: Arrays
+    given: Arrays
+    """The held tensors among them, and those from which they are computed."""
+    feed: Arrays
+    tolerances: dict[str, Tolerance]
+    quantised: Collection[str]
+
+    def holding(self, model: Runnable) -> Runnable:
+        return _holding(model, list(self.want), self.given)
+
+    def assess(self, got: Arrays) -> Assessment:
+        errors = (compare_all(got, {name: array}, self.tolerances[name]) for name, array in self.want.items())
+        found = Assessment([error for some in errors for error in some])
+        for name in found.wrong:
+            if name in self.quantised and _is_a_step_away(got[name], self.want[name]):
+                found.excuse(name, "")
+        return found
+
+
+def pieces(pair: Pair, holds: Holds, outputs: Sequence[str], tolerance: Tolerance) -> Iterator[Piece]:
+    """Yield the held tensors that the outputs depend on, and then the outputs."""
     inner = replace(tolerance, rtol={}, atol={}, margin=tolerance.margin * holds.margin)
     needed = _upstream_names(pair.subject, outputs)
     held = [name for name in holds.names if name in needed]
@@ -137,20 +158,26 @@ def first_wrong_stretch(
         values = pair.reference.probe(dict.fromkeys([*targets, *frontier]), pair.feed.arrays)
         given = {name: values[name] for name in held if name in values}
         feed = pair.feed.arrays | given | {_HELD + name: array for name, array in given.items()}
-        got = _holding(pair.subject, targets, given).run(feed | pair.own_state)
         tolerances = {name: tolerance if name in outputs and name not in held else inner for name in targets}
-        found = Assessment([error for n in targets for error in compare_all(got, {n: values[n]}, tolerances[n])])
-        for name in found.wrong:
-            if name in holds.quantised and _is_a_step_away(got[name], values[name]):
-                found.excuse(name, "")
+        yield Piece({name: values[name] for name in targets}, given, feed, tolerances, holds.quantised)
+
+
+def first_wrong_stretch(
+    pair: Pair, holds: Holds, outputs: Sequence[str], tolerance: Tolerance, allows_noise: bool
+) -> Stretch | None:
+    """Return None if the held tensors and then the outputs all agree."""
+    for piece in pieces(pair, holds, outputs, tolerance):
+        got = piece.holding(pair.subject).run(piece.feed | pair.own_state)
+        found = piece.assess(got)
         if found.wrong and allows_noise:
-            noise = Noise(_holding(pair.typed, targets, given), feed, tolerance.arithmetic)
-            _allow_noise(found, noise, got, values, tolerances)
-        for name in targets:  # A held output answers to the user's tolerance too.
-            if name in outputs and name in held and tolerance.is_given(name):
-                found.errors += compare_all(got, {name: values[name]}, tolerance)
+            noise = Noise(piece.holding(pair.typed), piece.feed, tolerance.arithmetic)
+            _allow_noise(found, noise, got, piece.want, piece.tolerances)
+        for name, array in piece.want.items():  # A held output answers to the user's tolerance too.
+            if name in outputs and name in piece.given and tolerance.is_given(name):
+                found.errors += compare_all(got, {name: array}, tolerance)
         if found.wrong:
-            return Stretch(found.wrong[0], {name: array for name, array in given.items() if name != found.wrong[0]})
+            first = found.wrong[0]
+            return Stretch(first, {name: array for name, array in piece.given.items() if name != first})
     return None
 
 
