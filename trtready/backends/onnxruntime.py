@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ _MANY_WEIGHTS = 1 << 26
 _LARGE_OUTPUTS = 1 << 23
 """The parent needs room to compare this many bytes, so the run's memory is given back first."""
 _NICENESS = 5
+_MOST_THREADS = 32
 
 _loaded: dict[int, Callable[[Arrays], Arrays]] = {}
 _weights: dict[int, set[mapped.Region]] = {}
@@ -69,6 +71,8 @@ def open_session(
         # The file's own order frees each tensor soon. The default may make all constants first.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = False
+        if sys.platform == "linux":  # Given no number, it pins each thread to a core, which the builder may be using.
+            options.intra_op_num_threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
         _arena().join(options)
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

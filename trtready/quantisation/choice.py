@@ -19,10 +19,10 @@ _MARGIN = 0.9
 """The search aims this far inside the limit, so that its result also holds on other samples."""
 _FLOAT16_PART = 0.5
 """How much of the limit float16 alone may take."""
-_RANKING_SAMPLES = 4
+_FLOAT16_SAMPLES, _RANKING_SAMPLES = 4, 2
 _SEARCH_WORK = 5 * 10**11
 """In multiply-adds: about 15 s. Counting work and not time gives the same model on every machine."""
-_FEWEST_TRIALS, _MOST_TRIALS = 16, 40
+_FEWEST_TRIALS, _MOST_TRIALS = 16, 24
 _WEIGHT_COST = 30
 """Loading a weight takes about as long as this many multiply-adds."""
 
@@ -73,7 +73,7 @@ def choose(setup: CheckSetup, draft: Draft, judge: Judge, measured: Spool[Feed])
 
 
 def _float16_is_to_blame(draft: Draft, judge: Judge) -> bool:
-    few = replace(judge, samples=judge.samples.first(_RANKING_SAMPLES), given=None)
+    few = replace(judge, samples=judge.samples.first(_FLOAT16_SAMPLES), given=None)
     return Choice([], few.losses(draft.in_float16(), "Measuring the loss of float16")).excess > _FLOAT16_PART
 
 

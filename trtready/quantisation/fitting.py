@@ -209,6 +209,8 @@ def _sample(product: Product) -> Array:
 
 def _joined(samples: list[Array]) -> Array:
     """Join weights along their output channels. Those with fewer taps get zeros."""
+    if len(samples) == 1:
+        return samples[0]
     taps = max(sample.shape[2] for sample in samples)
     return np.concatenate([np.pad(sample, ((0, 0), (0, 0), (0, taps - sample.shape[2]))) for sample in samples])
 
