@@ -1,7 +1,7 @@
 """Choose which layers stay quantised, so that the loss on the held-back samples is within its limit."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trtready.checks.loss import power_of
@@ -20,6 +20,7 @@ _MARGIN = 0.9
 _FLOAT16_PART = 0.5
 """How much of the limit float16 alone may take."""
 _FLOAT16_SAMPLES, _RANKING_SAMPLES = 4, 2
+_LITTLE_COST = 0.04
 _SEARCH_WORK = 5 * 10**11
 """In multiply-adds: about 15 s. Counting work and not time gives the same model on every machine."""
 _FEWEST_TRIALS, _MOST_TRIALS = 16, 24
@@ -77,13 +78,19 @@ def _float16_is_to_blame(draft: Draft, judge: Judge) -> bool:
     return Choice([], few.losses(draft.in_float16(), "Measuring the loss of float16")).excess > _FLOAT16_PART
 
 
-def _orders_of_return(setup: CheckSetup, draft: Draft, judge: Judge) -> list[list[Unit]]:
-    """The first order is by harm for cost, which is a unit's share of the multiply-adds and of the weights.
+def _orders_of_return(setup: CheckSetup, draft: Draft, judge: Judge) -> Iterator[list[Unit]]:
+    """The first order takes no trial: it has the units with the most error of their own, as long as they cost little.
 
-    The second is by harm alone, since many small units may leave no room for the large one that does most of it.
+    The second is by harm for cost, which is a unit's share of the multiply-adds and of the weights.
+    The third is by harm alone, since many small units may leave no room for the large one that does most of it.
     """
     sizes = {unit: unit.size for unit in draft.fitted}
     weights = sum(sizes.values())
+    shares, spare = {unit: draft.share([unit]) for unit in sizes}, draft.share(sizes) - LEAST_SHARE
+    costs = {unit: shares[unit] + sizes[unit] / weights for unit in sizes}
+    errors = {unit: draft.fitted[unit].error ** 2 for unit in sizes}
+    yield in_order_of_return(errors, costs.__getitem__, costs.__getitem__, min(spare, _LITTLE_COST))
+
     work = sum(map(setup.work_of, judge.samples)) + _WEIGHT_COST * weights
     trials = min(max(_SEARCH_WORK // (work + 1), _FEWEST_TRIALS), _MOST_TRIALS, 2 * len(sizes))
     done = 0
@@ -95,7 +102,6 @@ def _orders_of_return(setup: CheckSetup, draft: Draft, judge: Judge) -> list[lis
         losses = judge.losses(draft.alone(units))
         return sum(min(loss.excess, 1e9) ** power_of(loss.measure) for loss in losses)
 
-    harms = sensitivities(list(sizes), lambda unit: draft.fitted[unit].error ** 2, harm, trials)
-    shares, spare = {unit: draft.share([unit]) for unit in sizes}, draft.share(sizes) - LEAST_SHARE
-    costs = ({unit: shares[unit] + sizes[unit] / weights for unit in sizes}, dict.fromkeys(sizes, 1.0))
-    return [in_order_of_return(harms, cost.__getitem__, shares.__getitem__, spare) for cost in costs]
+    harms = sensitivities(list(sizes), errors.__getitem__, harm, trials)
+    yield in_order_of_return(harms, costs.__getitem__, shares.__getitem__, spare)
+    yield in_order_of_return(harms, lambda _: 1, shares.__getitem__, spare)
