@@ -19,7 +19,6 @@ from trtready.graph.save import serialise
 from trtready.options import Options
 from trtready.precision import reals
 from trtready.precision.retype import retyped
-from trtready.precision.search import fewest
 
 W = {"w": normal(32, 32) / 6, "v": normal(32, 32, seed=1) / 6}
 LAST = np.array([-1])
@@ -222,23 +221,26 @@ def test_a_half_model_changes_type_inside_and_at_the_boundary(prepare, precision
     assert report.inputs[0].original_type == ("float16" if io else None)
 
 
-def test_the_search_holds_a_passing_set_whenever_it_stops():
-    def passes(items):
-        return {7, 40} <= set(items)
-
-    assert fewest(range(32), range(32, 64), lambda _: 1, passes, 100) == [40, 7]
-    assert passes(fewest(range(32), range(32, 64), lambda _: 1, passes, 3))
-
-
-def test_the_search_gives_up_on_an_error_that_is_everywhere():
-    tried = []
-    assert fewest([], range(500), lambda _: 1, tried.append, 100) == list(range(500))
-    assert len(tried) < 33
+def test_each_input_may_have_a_culprit_of_its_own(prepare):
+    body = "[up] a = Add(h, z) [down] b = Sub(a, z2) m = MatMul(b, w) [up2] c = Add(m, u) [down2] t = Sub(c, u2)"
+    proto = dense(body, ", float[1] z, float[1] z2, float[1] u, float[1] u2")
+    large, small = np.float32([2000]), np.float32([0.5])
+    feeds = [X | {"z": one, "z2": one, "u": other, "u2": other} for one, other in ((large, small), (small, large))]
+    report = prepare(proto, inputs=feeds, build=False)
+    assert (report.status, report.precision.half_share) == ("prepared", 1)
+    assert list(kept(report)) == ["up", "down", "up2", "down2"]
 
 
-def test_the_search_finds_a_culprit_in_each_of_many_equal_blocks():
-    culprits = set(range(0, 64, 8))
-    assert set(fewest([], range(64), lambda _: 1, culprits.issubset, 100)) == culprits
+def test_a_part_is_converted_as_the_whole_is():
+    model = support.prepared(dense("t = Tanh(h)")).work.model
+    assign_names(model)
+    halves = dict.fromkeys(model.graph.nodes, dtypes.FLOAT16)
+    for name, ops, dtype in (
+        ("t", "Cast MatMul Tanh", dtypes.FLOAT16),
+        ("y", "Cast MatMul Tanh MatMul Cast", dtypes.FLOAT),
+    ):
+        part = retyped(model, halves, {}, only=[name]).graph
+        assert ([node.op for node in part.nodes], part.outputs[0].dtype) == (ops.split(), dtype)
 
 
 def test_the_conversion_is_checked_on_inputs_that_it_has_not_seen(prepare):

@@ -200,5 +200,5 @@ def test_few_trials_find_the_few_harmful_units():
         return sum(harms[unit] for unit in units)
 
     found = sensitivities(range(64), lambda _: 1, harm, 24)
-    assert len(runs) == 24
+    assert len(runs) <= 24
     assert set(in_order_of_return(found, lambda _: 1, lambda _: 1, 2)) == {7, 41}

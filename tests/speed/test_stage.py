@@ -85,6 +85,26 @@ def test_a_rewrite_that_only_fails_when_rounded_is_dropped(prepare, monkeypatch)
     assert (report.status, report.speedups) == ("ready", [])
 
 
+def test_large_weights_outlive_a_dropped_rewrite(prepare, monkeypatch, tmp_path):
+    plant(monkeypatch, lambda result, op: op.Mul(result, 1.01))
+    body = f"{SCORES}; t = Tanh(s); p = Softmax(t); u = MatMul(p, v); y = MatMul(u, wide)"
+    report = prepare(form(body, wide=np.full((32, 20000), 0.01)).typed(np.float16), dim=["n=1:2:4", "m=2:4:8"])
+    assert (report.status, report.speedups, report.stage("parse_check").status) == ("ready", [], "passed")
+    assert any("were dropped" in note for note in report.notes)
+    assert (tmp_path / "out/model.onnx.data").stat().st_size == 2 * 32 * 20000
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == sorted(report.files)
+
+
+@pytest.mark.parametrize(("guard", "is_kept"), [("Where(real, u, zero)", True), ("Identity(u)", False)])
+def test_a_nan_in_a_rewritten_tensor_counts_only_if_it_reaches_an_output(prepare, monkeypatch, guard, is_kept):
+    plant(monkeypatch, lambda result, op: op.Where(op.IsNaN(result), 0, result))
+    body = f"{SCORES}; t = Tanh(s); h = Where(real, t, low); p = Softmax(h); u = MatMul(p, v); y = {guard}"
+    spelling = form(body, f"{HEADS}, bool[2,1,n,1] real", low=-np.inf, zero=0.0)
+    report = prepare(spelling.typed(np.float16), build=False, **SIZES)
+    assert (report.status, bool(report.speedups)) == ("prepared", is_kept)
+    assert any("were dropped" in note for note in report.notes) != is_kept
+
+
 def test_an_input_that_overflows_either_way_does_not_cost_the_rewrite(prepare):
     body = f"{SCORES}; t = Tanh(s); p = Softmax(t); u = MatMul(p, v); g = Mul(u, gain); y = Div(g, gain)"
     spelling = form(body, gain=20000.0)

@@ -60,7 +60,7 @@ class Meter(ABC):
             valid = valid & counts.reshape(*counts.shape, *[1] * (want.ndim - 2))
         if valid.any():
             self.shows_something = True
-            self.is_broken |= not np.isfinite(got[valid]).all()
+            self.is_broken |= not (np.isfinite(got) | ~valid).all()
             if not self.is_broken:
                 self._add(got, want, valid)
 
@@ -157,12 +157,14 @@ class _Part:
 
     def add(self, got: Array, want: Array, valid: Array) -> None:
         """The arrays are [place, channel], with zeros where they are not valid."""
-        sums = [x.sum(axis=0, dtype=np.float64) for x in (valid, want, want * want, np.square(got - want))]
+        gaps = got - want
+        counts = np.full(valid.shape[1], len(valid)) if valid.all() else valid.sum(axis=0)
+        sums = [counts, np.einsum("ij->j", want), np.einsum("ij,ij->j", want, want), np.einsum("ij,ij->j", gaps, gaps)]
         self.sums += sums
         if power := sums[2].sum():
             self.errors.append(float(np.sqrt(sums[3].sum() / power)))
         self.samples += 1
-        self.is_probability &= bool(want.min() >= 0 and want.max() <= 1)
+        self.is_probability = self.is_probability and bool(want.min() >= 0 and want.max() <= 1)
         if self.is_probability:  # Over rows that sum to 1, this is the KL divergence.
             p, q = (np.maximum(x, _LEAST_PROBABILITY) for x in (want, got))
             self.divergence += float((p * np.log(p / q) - p + q).sum())
@@ -195,7 +197,7 @@ class Numbers(Meter):
     blocks: dict[int, _Part] = field(default_factory=dict)
 
     def _add(self, got: Array, want: Array, valid: Array) -> None:
-        got, want = (np.where(valid, x, 0).astype(np.float64) for x in (got, want))
+        got, want = ((x if valid.all() else np.where(valid, x, 0)).astype(np.float64) for x in (got, want))
         for number, index in enumerate(parts(want.shape, self.meaning.cuts)):
             columns = [self._by_channel(x[index]) for x in (got, want, valid)]
             if number not in self.blocks:

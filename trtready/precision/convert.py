@@ -126,8 +126,8 @@ class _Converter:
             self._notes.append(f"The measuring of ranges stopped: {error}")
         return probe.read(results) if results else None
 
-    def _written(self, conversion: Conversion, kept: Reasons) -> Model:
-        return conversion.result(kept, boundary_types(conversion.model, self._io, self._ports))
+    def _written(self, conversion: Conversion, kept: Reasons, only: Collection[str] | None = None) -> Model:
+        return conversion.result(kept, boundary_types(conversion.model, self._io, self._ports), only)
 
     def _check(self, model: Model, trials: Sequence[Trial], locates: bool = True, margin: float = 1) -> Outcome[Any]:
         """Compare the model, with every result really rounded, to the model in its own precision."""
@@ -175,19 +175,22 @@ class _Converter:
         is_screened = bool(screen and screen.shows_the_fault) and len(earlier) == len(self._failed)
         self._failed = [trial, *earlier]
 
+        def holds(kept: Reasons, trials: Sequence[Trial], margin: float) -> bool:
+            return not self._check(self._written(conversion, kept), trials, False, margin).stops_the_run
+
         def passes(more: list[str]) -> bool:
-            candidate = self._written(conversion, _kept(conversion, [*self._search.returned, *more]))
+            kept = _kept(conversion, [*self._search.returned, *more])
             if screen and is_screened:
-                holds = screen.passes(self._emulated(candidate))
+                is_mended = screen.passes(self._emulated(self._written(conversion, kept, screen.tensors)))
             else:
-                holds = not self._check(candidate, [trial], locates=False, margin=_MARGIN).stops_the_run
-            return holds and not self._check(candidate, earlier, locates=False).stops_the_run
+                is_mended = holds(kept, [trial], _MARGIN)
+            return is_mended and (not earlier or holds(kept, earlier, 1))
 
         def harm(halves: Collection[str]) -> float:
             if screen is None:
                 return len(halves)
             others = _nodes(conversion, {group[0].name for group in conversion.groups}.difference(halves))
-            return screen.harm(self._emulated(conversion.result(others, {})))
+            return screen.harm(self._emulated(conversion.result(others, {}, screen.tensors)))
 
         self._search.mend(units, passes, harm, screen.whole if screen else len(units))
 

@@ -88,11 +88,11 @@ class Conversion:
         """Return all nodes to keep in float32, given `more` beside those that are known to need it."""
         return layout.settled(self.groups, self.needed | more)
 
-    def result(self, kept: Reasons, boundary: Mapping[Value, int]) -> Model:
-        """Return the model with the `kept` nodes in float32, and the others in the half type."""
+    def result(self, kept: Reasons, boundary: Mapping[Value, int], only: Collection[str] | None = None) -> Model:
+        """Return the model, or what makes some tensors, with the `kept` nodes in float32 and the others in half."""
         free_recent_copies()
         types = {node: dtypes.FLOAT if node in kept else self._dtype for group in self.groups for node in group}
-        model = retyped(self.model, types, boundary, self._converted)
+        model = retyped(self.model, types, boundary, self._converted, only)
         model.opsets[""] = opset_to_save(model)
         return model
 

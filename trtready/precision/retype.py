@@ -1,6 +1,6 @@
 """Copy a model with each node computing in a given type, and with a cast wherever two types meet."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from trtready.graph.clone import clone
 from trtready.graph.edit import Editor, origin_of
 from trtready.graph.operators import RESULT_TYPE_ATTRIBUTES
 from trtready.graph.tensor import LARGE, Tensor
+from trtready.graph.walk import tensors_of
 from trtready.precision import REALS, has_compute_type, is_real
 
 Converted = dict[tuple[Tensor, int], Tensor]
@@ -16,16 +17,22 @@ Converted = dict[tuple[Tensor, int], Tensor]
 
 
 def retyped(
-    model: Model, types: Mapping[Node, int], boundary: Mapping[Value, int], converted: Converted | None = None
+    model: Model,
+    types: Mapping[Node, int],
+    boundary: Mapping[Value, int],
+    converted: Converted | None = None,
+    only: Collection[str] | None = None,
 ) -> Model:
     """Return a copy in which the nodes in `types`, and the inputs and outputs in `boundary`, have those types.
 
     All else keeps its type. A node with subgraphs gives its type to what enters and leaves them.
+    With `only`, the copy is the part that makes those tensors.
     """
-    copy, twins = clone(model)
+    copy, twins = clone(model, only)
+    tensors = tensors_of(model) if only else {}
     with Editor(copy) as edit:
         retyper = _Retyper(copy, twins, edit, types, {} if converted is None else converted)
-        retyper.graph(model.graph, copy.graph, boundary)
+        retyper.graph(model.graph, copy.graph, boundary, [tensors[name] for name in only or ()])
     copy.graph.prune()
     return copy
 
@@ -54,8 +61,9 @@ class _Retyper:
         self._in_hand: dict[Graph, Node] = {}
         """The node that the walk has reached in each graph of the clone."""
 
-    def graph(self, graph: Graph, copy: Graph, boundary: Mapping[Value, int]) -> None:
-        for old, new in zip(graph.inputs, copy.inputs, strict=True):
+    def graph(self, graph: Graph, copy: Graph, boundary: Mapping[Value, int], only: Sequence[Value] = ()) -> None:
+        for old in graph.inputs:
+            new = self._twins[old]
             new.dtype, self._homes[new] = boundary.get(old, old.dtype), copy
         for node in graph.nodes:
             twin = self._twins[node.output].node if node.output in self._twins else None
@@ -63,7 +71,8 @@ class _Retyper:
                 self._in_hand[copy] = twin
                 self._node(node, twin, copy)
         self._in_hand[copy] = copy.exit
-        copy.exit.set_inputs([self._read(value, boundary.get(value, value.dtype)) for value in graph.outputs])
+        types = {value: boundary.get(value, value.dtype) for value in graph.outputs}
+        copy.exit.set_inputs([self._read(v, types[v]) if v in types else self._twins[v] for v in only or graph.outputs])
 
     def _node(self, node: Node, twin: Node, home: Graph) -> None:
         chosen = self._types.get(node)

@@ -38,7 +38,7 @@ class Screen:
         if not all(name in side.tensors for name in wrong for side in (pair.subject, pair.reference)):
             return None
         for piece in holding.pieces(pair, holding.at_decisions(pair, tolerance), wrong, tolerance):
-            if (got := _run(piece, pair.subject)) is None:
+            if not (got := _run(piece, pair.subject)):
                 return None
             if failed := piece.assess(got).wrong:
                 break
@@ -47,24 +47,28 @@ class Screen:
         bounds = {name: bounds_of(name, piece.want[name], piece.tolerances[name])[0] for name in names}
         return Screen(piece, bounds, _harm(got, piece.want, bounds), bool(failed))
 
+    @property
+    def tensors(self) -> list[str]:
+        return list(self.piece.want)
+
     def passes(self, converted: Runnable) -> bool:
-        got = _run(self.piece, converted)
-        return got is not None and self.piece.assess(got).passed
+        return self.piece.assess(_run(self.piece, converted)).passed
 
     def harm(self, converted: Runnable) -> float:
         """Return the error as a square, in which those of separate causes add up."""
-        return _harm(_run(self.piece, converted) or {}, self.piece.want, self.bounds)
+        return _harm(_run(self.piece, converted), self.piece.want, self.bounds)
 
 
-def _run(piece: holding.Piece, converted: Runnable) -> Arrays | None:
+def _run(piece: holding.Piece, converted: Runnable) -> Arrays:
+    """Return nothing for a conversion that does not run."""
     if not piece.want.keys() <= converted.tensors.keys():
-        return None
+        return {}
     try:
         return piece.holding(converted).run(piece.feed)
     except RunTimeout:
         raise
     except RunError:
-        return None
+        return {}
 
 
 def _harm(got: Arrays, want: Arrays, bounds: Arrays) -> float:
