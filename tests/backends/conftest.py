@@ -1,9 +1,15 @@
 import onnx
 import pytest
 
+import trtready
+from tests import support
 from trtready.backends.machine import is_installed
 from trtready.backends.tensorrt.builder import EngineBuilder
 from trtready.options import Options
+
+MODEL = support.model(
+    "(float[batch, 8] x) => (float[batch, 8] y) { h = MatMul(x, w) y = Tanh(h) }", w=support.normal(8, 8)
+)
 
 
 @pytest.fixture(scope="module")
@@ -26,3 +32,20 @@ def saved(tmp_path):
         return tmp_path / "model.onnx"
 
     return save
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def on_gpu(simulated_gpu, folder, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def prepare(model=MODEL, **options):
+        source = tmp_path / "net.onnx"
+        source.write_bytes(model.SerializeToString())
+        return trtready.prepare(source, **{"output": folder, "target": "rtx", "dim": "batch=1:2:4"} | options)
+
+    return prepare

@@ -5,28 +5,13 @@ import pytest
 
 import trtready
 from tests import support
+from tests.backends.conftest import MODEL
 from trtready.report.codec import read_report
 
-MODEL = support.model(
-    "(float[batch, 8] x) => (float[batch, 8] y) { h = MatMul(x, w) y = Tanh(h) }", w=support.normal(8, 8)
-)
 
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def prepare_on_gpu(simulated_gpu, folder, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    source = support.write(MODEL)
-    return lambda **options: trtready.prepare(source, output=folder, target="rtx", dim="batch=1:2:4", **options)
-
-
-def test_the_engine_is_compared_and_timed_and_the_reference_is_named(simulated_gpu, prepare_on_gpu, folder):
+def test_the_engine_is_compared_and_timed_and_the_reference_is_named(simulated_gpu, on_gpu, folder):
     simulated_gpu.set(provider=False)
-    report = prepare_on_gpu()
+    report = on_gpu()
     assert (report.exit_status, report.stage("engine_check").status) == (0, "passed")
     assert {run.shapes["x"][0] for run in simulated_gpu.runs} >= {1, 2, 4}
     assert any("The CUDA provider does not run" in note and "on ONNX Runtime (CPU)" in note for note in report.notes)
@@ -37,9 +22,9 @@ def test_the_engine_is_compared_and_timed_and_the_reference_is_named(simulated_g
     assert trtready.verify(folder).status == "mismatch"
 
 
-def test_bench_takes_a_baseline_a_sweep_or_real_inputs(simulated_gpu, prepare_on_gpu, folder, cli, tmp_path):
+def test_bench_takes_a_baseline_a_sweep_or_real_inputs(simulated_gpu, on_gpu, folder, cli, tmp_path):
     simulated_gpu.set(provider=False)
-    prepare_on_gpu(verify=False)
+    on_gpu(verify=False)
     simulated_gpu.set(engine_ms=24)
     slower = cli("bench", folder, "--baseline", folder / "report.json", "--max-regression", "5%")
     assert slower.status == 1
@@ -63,24 +48,24 @@ def test_bench_takes_a_baseline_a_sweep_or_real_inputs(simulated_gpu, prepare_on
     ],
     ids=["wrong", "fails", "crashes", "does not load", "does not load, unchecked"],
 )
-def test_a_bad_engine_is_never_delivered(simulated_gpu, prepare_on_gpu, folder, planted, options, outcome, cause):
+def test_a_bad_engine_is_never_delivered(simulated_gpu, on_gpu, folder, planted, options, outcome, cause):
     simulated_gpu.set(**planted)
-    report = prepare_on_gpu(**options)
+    report = on_gpu(**options)
     assert (report.status, report.exit_status) == outcome
     assert cause in (report.machine_fault or report.stage("engine_check").reason)
     assert not (folder / "model.engine").exists()
 
 
-def test_a_cached_engine_is_checked_once_there_is_a_gpu_and_timed_every_time(simulated_gpu, prepare_on_gpu, folder):
+def test_a_cached_engine_is_checked_once_there_is_a_gpu_and_timed_every_time(simulated_gpu, on_gpu, folder):
     simulated_gpu.set(count=0)
-    assert prepare_on_gpu(cache=True, benchmark=False).stage("engine_check").status == "skipped"
+    assert on_gpu(cache=True, benchmark=False).stage("engine_check").status == "skipped"
     simulated_gpu.set(count=1)
-    first = prepare_on_gpu(cache=True)
+    first = on_gpu(cache=True)
     assert (first.stage("engine_check").status, len(simulated_gpu.builds)) == ("passed", 1)
     assert "The engine came from the cache." in first.notes
     simulated_gpu.set(engine_ms=32)
     simulated_gpu.clear_log()
-    prepare_on_gpu(cache=True)
+    on_gpu(cache=True)
     second = read_report(folder / "report.json")
     assert (second.cached, second.benchmark.points[0].subject.median) == (True, 32)
     assert (simulated_gpu.builds, len(simulated_gpu.runs)) == ([], 1), "only the run that starts the timing"
@@ -94,9 +79,9 @@ def test_bench_without_a_gpu_says_where_to_run_it(tmp_path, monkeypatch, cli):
     assert "on the GPU server" in refused.err
 
 
-def test_a_card_that_does_not_answer_is_found_before_any_build(simulated_gpu, prepare_on_gpu):
+def test_a_card_that_does_not_answer_is_found_before_any_build(simulated_gpu, on_gpu):
     simulated_gpu.set(init_error=999)
-    report = prepare_on_gpu(verify=False)
+    report = on_gpu(verify=False)
     assert (report.exit_status, simulated_gpu.builds) == (3, [])
     assert "does not answer" in report.machine_fault
 

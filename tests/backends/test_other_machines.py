@@ -16,28 +16,8 @@ from trtready.errors import InputError, MachineError
 from trtready.options import Options
 from trtready.serialised import SerialisedModel
 
-MODEL = support.model(
-    "(float[batch, 8] x) => (float[batch, 8] y) { h = MatMul(x, w) y = Tanh(h) }", w=support.normal(8, 8)
-)
 NEGATION = support.model("(float[batch, 65536] x) => (float[batch, 65536] y) { y = Neg(x) }")
 HAS_CUDA_12_WHEELS = machine.cuda_of("rtx") == 12 and machine.package_version("cuda-bindings").startswith("12.")
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def on_gpu(simulated_gpu, folder, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-
-    def prepare(model=MODEL, **options):
-        source = tmp_path / "net.onnx"
-        source.write_bytes(model.SerializeToString())
-        return trtready.prepare(source, **{"output": folder, "target": "rtx", "dim": "batch=1:2:4"} | options)
-
-    return prepare
 
 
 @pytest.mark.skipif(not HAS_CUDA_12_WHEELS, reason="the wheels for CUDA 13 are installed")
