@@ -70,6 +70,12 @@ def test_what_lies_beside_the_unstable_part_is_compared(check):
     assert (report.status, report.divergence.node) == ("mismatch", "beside")
 
 
+def test_a_decision_on_a_tensor_does_not_hide_its_error_from_other_readers(check):
+    text = """(float[16,16] x) => (float[16,16] y, int64[16,1] best) {
+        s = Softplus(x) c = Add(s, large) y = Sub(c, large) best = ArgMax<axis=1>(c) }"""
+    assert check(model(text, large=np.float32(2000)), scaled(1.01)).status == "mismatch"
+
+
 def test_an_explanation_that_cannot_be_run_excuses_nothing(check, monkeypatch):
     from trtready.backends.onnxruntime import RunTimeout
 

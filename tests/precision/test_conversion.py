@@ -10,6 +10,7 @@ import pytest
 from tests import support
 from tests.support import normal
 from trtready.api.prepare import run_prepare
+from trtready.backends.onnxruntime import RunTimeout
 from trtready.checks.compare import cosine
 from trtready.checks.variants import in_float32
 from trtready.graph import dtypes
@@ -229,6 +230,50 @@ def test_each_input_may_have_a_culprit_of_its_own(prepare):
     report = prepare(proto, inputs=feeds, build=False)
     assert (report.status, report.precision.half_share) == ("prepared", 1)
     assert list(kept(report)) == ["up", "down", "up2", "down2"]
+
+
+@pytest.mark.parametrize(
+    ("others", "ending"),
+    [
+        (", int64[4, 1] i", "y = Sub(c, big) i = ArgMax<axis=1>(c)"),
+        ("", "t = Sub(c, big) g = Greater(c, big) y = Where(g, t, zero)"),
+        ("", "top, at = TopK(c, all) y = Sub(top, big)"),
+        ("", "top, at = TopK(c, all) again, at2 = TopK(top, all) y = Sub(again, big)"),
+        ("", "y = Mod<fmod=1>(c, seven)"),
+    ],
+)
+def test_a_decision_does_not_excuse_an_error_that_is_amplified_beside_or_after_it(prepare, others, ending):
+    text = f"(float[4, 32] x) => (float[4, 32] y{others}) {{ h = MatMul(x, w) a = Add(h, big) c = MatMul(a, eye) {ending} }}"
+    numbers = {"big": np.float32(500), "zero": np.float32(0), "seven": np.float32(7), "all": np.array([32])}
+    proto = support.model(text, w=W["w"], eye=np.eye(32, dtype=np.float32), **numbers)
+    report = prepare(proto, X, build=False)
+    assert (report.status, report.precision.max_abs < 0.01) == ("prepared", True)
+
+
+def test_a_loop_with_a_threshold_that_may_hide_an_error_is_a_gap(prepare):
+    text = """(float[4, 32] x) => (float[4, 32] y) { h = MatMul(x, w) a = Add(h, big) c = MatMul(a, eye)
+        y = Loop(two, yes, x) <body = b (int64 i, bool go, float[4, 32] p) => (bool on, float[4, 32] q) {
+            on = Identity(go) t = Sub(c, big) g = Greater(t, p) q = Where(g, t, p) }> }"""
+    numbers = {"big": np.float32(500), "two": np.array(1000), "yes": np.array(True)}
+    report = prepare(support.model(text, w=W["w"], eye=np.eye(32, dtype=np.float32), **numbers), X, build=False)
+    assert "before and after a loop" in report.verdict
+
+
+def test_a_selection_that_is_empty_only_in_float32_is_mended(prepare):
+    text = "(float[4, 32] x) => (int64[2, k] i, float[4, 32] y) { g = GreaterOrEqual(x, h) i = NonZero(g) y = MatMul(x, w) }"
+    feeds = [{"x": np.minimum(X["x"], np.float32(0.49999))}, X]
+    report = prepare(support.model(text, w=W["w"], h=np.float32(0.5)), inputs=feeds, build=False)
+    assert (report.status, report.precision.half_share) == ("prepared", 1)
+
+
+def test_a_trial_that_takes_too_long_blocks(prepare, monkeypatch):
+    def too_slow(*_):
+        raise RunTimeout("no answer in 1 s")
+
+    monkeypatch.setattr("trtready.precision.screen._run", too_slow)
+    proto = dense("a = Add(h, k) t = Sub(a, z)", ", float[1] z", k=2000)
+    report = prepare(proto, X | {"z": np.float32([2000])}, build=False)
+    assert (report.status, "no answer" in report.blockers[0].reason) == ("blocked", True)
 
 
 def test_a_part_is_converted_as_the_whole_is():

@@ -46,7 +46,7 @@ def clone(
     known |= {tensors[name]: copy.constant(array) for name, array in overrides.items()}
 
     needed = upstream(results, {*inputs, *overrides})
-    nodes = [_clone_node(node, known) for node in model.graph.nodes if node in needed]
+    nodes = [clone_node(node, known) for node in model.graph.nodes if node in needed]
     _copy_constants(results, known)
     copy.graph = Graph([known[v] for v in entries], nodes, [known[v] for v in results], model.graph.name)
     if is_cut:
@@ -90,7 +90,8 @@ def copy_graph(graph: Graph, known: dict[Value, Value]) -> Graph:
     return Graph(inputs, nodes, [known.get(value, value) for value in graph.outputs], graph.name)
 
 
-def _clone_node(node: Node, known: dict[Value, Value]) -> Node:
+def clone_node(node: Node, known: dict[Value, Value]) -> Node:
+    """Return a copy of a node with its facts. `known` maps old values to new, and gains the node's results."""
     _copy_constants(node, known)
     subgraphs = node.subgraphs
     for graph in subgraphs:

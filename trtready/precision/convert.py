@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from trtready.backends.onnxruntime import RunError, RunTimeout
-from trtready.checks import variants
+from trtready.checks import failures, variants
 from trtready.checks.excuses import Excuse, Pair
 from trtready.checks.run import Check, Findings, Policy, run_check
 from trtready.checks.runnable import Runnable
@@ -158,7 +158,10 @@ class _Converter:
                 return kept, model, outcome
             assert outcome.product
             index = next(i for i, trial in enumerate(trials) if trial.feed is outcome.product.trials[-1].feed)
-            self._mend(conversion, model, units, outcome, trials[index])
+            try:
+                self._mend(conversion, model, units, outcome, trials[index])
+            except RunTimeout as error:
+                return kept, model, failures.timeout(error)
             trials = [*trials[index + 1 :], *trials[: index + 1]]  # Those that may still fail come first.
 
     def _mend(

@@ -37,14 +37,18 @@ class Screen:
         """`pair.subject` got these outputs wrong. Return None if it cannot be run in parts."""
         if not all(name in side.tensors for name in wrong for side in (pair.subject, pair.reference)):
             return None
-        for piece in holding.pieces(pair, holding.at_decisions(pair, tolerance), wrong, tolerance):
-            if not (got := _run(piece, pair.subject)):
-                return None
-            if failed := piece.assess(got).wrong:
-                break
-        names = [name for name in failed or piece.want if piece.want[name].size]
-        piece = replace(piece, want={name: piece.want[name] for name in names})
-        bounds = {name: bounds_of(name, piece.want[name], piece.tolerances[name])[0] for name in names}
+        try:
+            for piece in holding.pieces(pair, holding.at_decisions(pair, tolerance), wrong, tolerance):
+                got = piece.holding(pair.subject).run(piece.feed)
+                if failed := piece.assess(got).wrong:
+                    break
+        except RunError:
+            return None
+        piece = replace(piece, want={name: piece.want[name] for name in failed or piece.want})
+        bounds = {
+            name: bounds_of(name, array, piece.tolerances[name])[0] if array.size and is_float(array) else np.ones(1)
+            for name, array in piece.want.items()
+        }
         return Screen(piece, bounds, _harm(got, piece.want, bounds), bool(failed))
 
     @property
@@ -60,7 +64,7 @@ class Screen:
 
 
 def _run(piece: holding.Piece, converted: Runnable) -> Arrays:
-    """Return nothing for a conversion that does not run."""
+    """Return nothing for a conversion that does not run. Raises RunTimeout."""
     if not piece.want.keys() <= converted.tensors.keys():
         return {}
     try:
@@ -79,7 +83,7 @@ def _squared_error(got: Array | None, want: Array, bounds: Array) -> float:
     """The elements count in their fourth powers, since a check fails on the worst few."""
     if got is None or got.shape != want.shape:
         return _FARTHEST**2
-    if not is_float(want):
+    if not (want.size and is_float(want)):
         return float(np.count_nonzero(got != want))
     with np.errstate(all="ignore"):
         ratios = np.nan_to_num(gaps_between(as_real(got), as_real(want)) / bounds).clip(max=_FARTHEST)

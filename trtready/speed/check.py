@@ -35,7 +35,7 @@ def check_speedups(setup: CheckSetup, faster: Prepared) -> Outcome[CheckSetup]:
 
 
 def _check(setup: CheckSetup, faster: Prepared) -> Outcome[Any]:
-    """Compare twice with the model of `setup`, which is computed in float32.
+    """Compare twice with the model of `setup`. It is computed in float32, where its outputs are not known already.
 
     Without rounding, each rewritten tensor must agree closely, which shows a wrong formula even where it hardly moves
     an output. That takes no large sizes. With every result really rounded, the outputs must keep to the tolerance of

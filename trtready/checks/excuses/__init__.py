@@ -71,6 +71,8 @@ def _excuse_on_cpu(
         if stretch is None:
             for name in found.wrong:
                 found.excuse(name, "a near tie fell the other way, and both sides of it agree")
+                if holding.hides_errors(pair, holds, name):
+                    found.gaps.append(f"{name!r} was compared only before and after a loop or branch with a threshold")
             return None
     if not allows_noise:
         return stretch

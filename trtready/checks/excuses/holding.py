@@ -1,8 +1,8 @@
 """Compare a model in stretches, with chosen tensors held at the reference's values.
 
-Each held tensor is compared, and its readers then get the reference's value. So a rounding error that tips a threshold,
-or that the model amplifies, goes no further, while every node is still compared. It takes a subject that gives the
-same values when it is cut, as one on the CPU does and an engine does not.
+Each held tensor is compared, and the thresholds that read it then get the reference's value, or else all its readers
+do. So a rounding error that tips a threshold, or that the model amplifies, goes no further, while every node is still
+compared. It takes a subject that gives the same values when it is cut, as one on the CPU does and an engine does not.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -12,19 +12,17 @@ import numpy as np
 
 from trtready.checks import tolerance as limits
 from trtready.checks.compare import compare_all, is_float
+from trtready.checks.excuses.held_model import HELD, Holds, held_model
 from trtready.checks.excuses.noise import Noise
 from trtready.checks.excuses.pair import Assessment, Pair
 from trtready.checks.runnable import Runnable
 from trtready.checks.tolerance import Tolerance
 from trtready.graph import Node, Value, dtypes
-from trtready.graph.clone import copy_facts
 from trtready.graph.dtypes import Array
-from trtready.graph.edit import Editor
 from trtready.graph.operators import MOVERS, names
 from trtready.graph.walk import reach, reads
 from trtready.inputs import Arrays
 
-_HELD = "trtready::held/"
 _BYTES_AT_ONCE = 1 << 28
 _ROUNDED_TYPES = (dtypes.FLOAT, dtypes.FLOAT16)
 """Only these are held. An error in float64 is a repair's narrowing, and never the model's own rounding."""
@@ -51,17 +49,6 @@ def decides(node: Node) -> bool:
 
 
 @dataclass(frozen=True)
-class Holds:
-    """The tensors to hold, in running order."""
-
-    names: Sequence[str]
-    quantised: Collection[str] = ()
-    """Those that were rounded to a quantisation step."""
-    margin: float = 1.0
-    """Scales the tolerance of the held tensors."""
-
-
-@dataclass(frozen=True)
 class Stretch:
     """Where a comparison in stretches failed."""
 
@@ -79,13 +66,20 @@ def at_decisions(pair: Pair, tolerance: Tolerance) -> Holds:
     results = [node.output for node in nodes if node.op in _QUANTISES_RESULT]
     after = _nearest(results, shared, lambda _: True, _same_steps)
     margin = limits.BEFORE_A_DECISION if tolerance.arithmetic == "float32" else 1.0
-    return Holds([name for name in shared if name in before or name in after], after, margin)
+    decided = _nearest((value for node in nodes for value in node.outputs), shared, lambda _: True, _computed_from)
+    return Holds([name for name in shared if name in before or name in after], after, decided, shared, after, margin)
+
+
+def hides_errors(pair: Pair, holds: Holds, output: str) -> bool:
+    """Whether the output's numbers come through a loop or branch that decides, and so gets only held operands."""
+    nodes = reach([pair.typed.tensors[output].node], lambda node: (v.node for v in reads(node) if _is_rounded(v)))
+    return any(node.subgraphs and decides(node) and any(v.name in holds.names for v in reads(node)) for node in nodes)
 
 
 def at_every_tensor(pair: Pair, tolerance: Tolerance) -> Holds:
     decisions, tensors = at_decisions(pair, tolerance), pair.typed.tensors
     chosen = [name for name in _shared(pair) if _is_rounded(tensors[name]) or name in decisions.quantised]
-    return Holds(chosen, decisions.quantised)
+    return Holds(chosen, set(chosen), quantised=decisions.quantised)
 
 
 def _shared(pair: Pair) -> dict[str, None]:
@@ -97,6 +91,10 @@ def _shared(pair: Pair) -> dict[str, None]:
 
 def _is_rounded(value: Value) -> bool:
     return value.dtype in _ROUNDED_TYPES and value.from_data
+
+
+def _computed_from(value: Value) -> list[Value]:
+    return [result for node in value.consumers() for result in node.outputs]
 
 
 def _same_steps(value: Value) -> list[Value]:
@@ -131,19 +129,25 @@ class Piece:
 
     want: Arrays
     given: Arrays
-    """The held tensors among them, and those from which they are computed."""
+    """The held tensors from which they are computed."""
     feed: Arrays
     tolerances: dict[str, Tolerance]
-    quantised: Collection[str]
+    holds: Holds
 
     def holding(self, model: Runnable) -> Runnable:
-        return _holding(model, list(self.want), self.given)
+        part = held_model(model, list(self.want), self.holds)
+        for value in part.graph.inputs:
+            if (name := value.name.removeprefix(HELD)) in self.given:
+                claim = part.claims.get(name)
+                value.dtype = value.dtype or (claim and claim.dtype) or dtypes.from_numpy(self.given[name].dtype)
+                value.shape = self.given[name].shape if value.shape is None else value.shape
+        return model.variant(part)
 
     def assess(self, got: Arrays) -> Assessment:
         errors = (compare_all(got, {name: array}, self.tolerances[name]) for name, array in self.want.items())
         found = Assessment([error for some in errors for error in some])
         for name in found.wrong:
-            if name in self.quantised and _is_a_step_away(got[name], self.want[name]):
+            if name in self.holds.quantised and _is_a_step_away(got[name], self.want[name]):
                 found.excuse(name, "")
         return found
 
@@ -152,14 +156,16 @@ def pieces(pair: Pair, holds: Holds, outputs: Sequence[str], tolerance: Toleranc
     """Yield the held tensors that the outputs depend on, and then the outputs."""
     inner = replace(tolerance, rtol={}, atol={}, margin=tolerance.margin * holds.margin)
     needed = _upstream_names(pair.subject, outputs)
-    held = [name for name in holds.names if name in needed]
+    holds = replace(holds, names=[name for name in holds.names if name in needed])
+    held = dict.fromkeys(holds.names)
     for targets in _in_pieces(pair, list(dict.fromkeys([*held, *outputs]))):
-        frontier = _frontier(pair.subject, targets, held) | _frontier(pair.typed, targets, held)
+        read = {v.name for side in (pair.subject, pair.typed) for v in held_model(side, targets, holds).graph.inputs}
+        frontier = [name for name in held if HELD + name in read]
         values = pair.reference.probe(dict.fromkeys([*targets, *frontier]), pair.feed.arrays)
-        given = {name: values[name] for name in held if name in values}
-        feed = pair.feed.arrays | given | {_HELD + name: array for name, array in given.items()}
+        given = {name: values[name] for name in frontier}
+        feed = pair.feed.arrays | {HELD + name: array for name, array in given.items()}
         tolerances = {name: tolerance if name in outputs and name not in held else inner for name in targets}
-        yield Piece({name: values[name] for name in targets}, given, feed, tolerances, holds.quantised)
+        yield Piece({name: values[name] for name in targets}, given, feed, tolerances, holds)
 
 
 def first_wrong_stretch(
@@ -173,7 +179,7 @@ def first_wrong_stretch(
             noise = Noise(piece.holding(pair.typed), piece.feed, tolerance.arithmetic)
             _allow_noise(found, noise, got, piece.want, piece.tolerances)
         for name, array in piece.want.items():  # A held output answers to the user's tolerance too.
-            if name in outputs and name in piece.given and tolerance.is_given(name):
+            if name in outputs and name in holds.names and tolerance.is_given(name):
                 found.errors += compare_all(got, {name: array}, tolerance)
         if found.wrong:
             first = found.wrong[0]
@@ -208,29 +214,6 @@ def _in_pieces(pair: Pair, tensors: Sequence[str]) -> Iterator[list[str]]:
             piece, size = [], 0
     if piece:
         yield piece
-
-
-def _frontier(model: Runnable, targets: Collection[str], held: Collection[str]) -> set[str]:
-    """Return the held tensors from which the model computes the targets."""
-    outside = set(held) - set(targets)
-    return {value.name for value in model.part(targets, outside).graph.inputs} & outside
-
-
-def _holding(model: Runnable, targets: Sequence[str], given: Arrays) -> Runnable:
-    """Return the part that computes the targets, in which every reader of a given tensor reads an input instead."""
-    part = model.part(targets, given.keys() - set(targets))
-    with Editor(part) as edit:
-        for name, value in zip(targets, part.graph.outputs, strict=True):
-            if name in given:
-                part.graph.inputs.append(stand_in := copy_facts(value, Value()))
-                stand_in.name = _HELD + name
-                edit.reroute(value, stand_in, outputs=False)
-    for value in part.graph.inputs:
-        if (name := value.name.removeprefix(_HELD)) in given:
-            claim = part.claims.get(name)
-            value.dtype = value.dtype or (claim and claim.dtype) or dtypes.from_numpy(given[name].dtype)
-            value.shape = given[name].shape if value.shape is None else value.shape
-    return model.variant(part)
 
 
 def _is_a_step_away(got: Array, want: Array) -> bool:
