@@ -70,10 +70,20 @@ def test_what_lies_beside_the_unstable_part_is_compared(check):
     assert (report.status, report.divergence.node) == ("mismatch", "beside")
 
 
-def test_a_decision_on_a_tensor_does_not_hide_its_error_from_other_readers(check):
-    text = """(float[16,16] x) => (float[16,16] y, int64[16,1] best) {
-        s = Softplus(x) c = Add(s, large) y = Sub(c, large) best = ArgMax<axis=1>(c) }"""
-    assert check(model(text, large=np.float32(2000)), scaled(1.01)).status == "mismatch"
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "g = Greater(c, large) t = Sub(c, large) y = Where(g, t, x)",
+        "t, at = TopK(c, few) y = Sub(t, large)",
+        "t, at = TopK(c, many) y = Sub(t, large)",
+        "y = Mod<fmod=1>(c, seven)",
+    ],
+)
+def test_a_decision_on_a_tensor_does_not_hide_its_error_from_other_readers(check, ending):
+    text = f"(float[2,5000] x) => (float[] y) {{ [wrong] s = Softplus(x) c = Add(s, large) {ending} }}"
+    numbers = {"large": np.float32(2000), "seven": np.float32(7), "few": np.array([4]), "many": np.array([4000])}
+    report = check(model(text, **numbers), scaled(1.01))
+    assert (report.status, report.divergence.node) == ("mismatch", "wrong")
 
 
 def test_an_explanation_that_cannot_be_run_excuses_nothing(check, monkeypatch):

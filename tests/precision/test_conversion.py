@@ -240,14 +240,39 @@ def test_each_input_may_have_a_culprit_of_its_own(prepare):
         ("", "top, at = TopK(c, all) y = Sub(top, big)"),
         ("", "top, at = TopK(c, all) again, at2 = TopK(top, all) y = Sub(again, big)"),
         ("", "y = Mod<fmod=1>(c, seven)"),
+        ("", "y = Mod<fmod=1>(huge, c)"),
     ],
 )
 def test_a_decision_does_not_excuse_an_error_that_is_amplified_beside_or_after_it(prepare, others, ending):
     text = f"(float[4, 32] x) => (float[4, 32] y{others}) {{ h = MatMul(x, w) a = Add(h, big) c = MatMul(a, eye) {ending} }}"
     numbers = {"big": np.float32(500), "zero": np.float32(0), "seven": np.float32(7), "all": np.array([32])}
-    proto = support.model(text, w=W["w"], eye=np.eye(32, dtype=np.float32), **numbers)
+    proto = support.model(text, w=W["w"], eye=np.eye(32, dtype=np.float32), huge=np.float32(1e5), **numbers)
     report = prepare(proto, X, build=False)
-    assert (report.status, report.precision.max_abs < 0.01) == ("prepared", True)
+    errors = [c.outputs[0] for c in report.comparisons if c.stage == "precision"]
+    assert (report.status, max(error.outside for error in errors) < 0.02) == ("prepared", True)
+
+
+def test_a_rounding_hides_no_error_of_several_steps(prepare):
+    text = """(float[64, 32] x) => (float[64, 32] y) {
+        h = MatMul(x, w) a = Add(h, big) c = MatMul(a, eye) whole = Floor(c) y = Sub(whole, big) }"""
+    proto = support.model(text, w=W["w"], eye=np.eye(32, dtype=np.float32), big=np.float32(5000))
+    report = prepare(proto, {"x": normal(64, 32)}, build=False)
+    assert (report.status, report.precision.max_abs <= 1) == ("prepared", True)
+
+
+def test_labels_that_mostly_change_are_no_near_ties(prepare):
+    text = """(float[256, 32] x) => (int64[256, 1] y) {
+        h = MatMul(x, w) a = Add(h, big) c = MatMul(a, eye) y = ArgMax<axis=1>(c) }"""
+    proto = support.model(text, w=W["w"], eye=np.eye(32, dtype=np.float32), big=np.float32(5000))
+    report = prepare(proto, {"x": normal(256, 32)}, build=False)
+    assert (report.status, report.comparisons[-1].outputs[0].outside < 0.02) == ("prepared", True)
+
+
+def test_a_guard_that_tips_does_not_cost_the_half_precision(prepare):
+    text = """(float[4000, 32] x) => (float[4000, 32] y) {
+        h = MatMul(x, w) g = Greater(h, zero) r = Sqrt(h) s = Add(r, one) y = Where(g, s, zero) }"""
+    report = prepare(support.model(text, w=W["w"], zero=np.float32(0), one=np.float32(1)), build=False)
+    assert (report.status, report.precision.half_share) == ("prepared", 1)
 
 
 def test_a_loop_with_a_threshold_that_may_hide_an_error_is_a_gap(prepare):

@@ -64,6 +64,10 @@ UNSTABLE_MARGIN = 3
 """Such an output's error varies less from run to run, and in RMS may be only this many times its movement."""
 BEFORE_A_DECISION = 0.05
 """In float32, what feeds a threshold must agree this much more closely than an output, for a flip to be rounding."""
+ROUNDING_ALONE = 2e-4
+"""This share of float32's tolerance is a few of its last bits. A tensor that close, or within its noise, is right."""
+TIE_SHARE, TIE_ERRORS = 0.05, 3
+"""Near ties excuse a change in this share of a tensor's labels, plus this many standard errors for a small one."""
 STEP_SHARE = 0.02
 """The share of a quantised tensor's elements that may lie one step away, given equal operands."""
 

@@ -7,11 +7,13 @@ from dataclasses import replace
 from enum import Enum
 
 from trtready.backends.onnxruntime import RunError, RunTimeout
+from trtready.checks.compare import relative_error
 from trtready.checks.excuses import holding, rows, thresholds
+from trtready.checks.excuses.held_model import Holds
 from trtready.checks.excuses.noise import Noise
 from trtready.checks.excuses.pair import Assessment, Pair, unreproducible
 from trtready.checks.locate import Search
-from trtready.checks.tolerance import Tolerance
+from trtready.checks.tolerance import MOST_NOISE, Tolerance
 from trtready.inputs import Arrays
 
 __all__ = ["FROM_OUTSIDE", "ON_CPU", "Assessment", "Excuse", "Pair", "explain"]
@@ -53,6 +55,8 @@ def explain(
             stretch = stretch or holding.Stretch(found.wrong[0], {})
             search = Search(pair.subject, pair.reference, replace(tolerance, rtol={}, atol={}), pair.bytes_of, probes)
             found.first_difference = search.first_difference(stretch.tensor, pair.feed.arrays, stretch.held)
+            if stretch.held and not found.first_difference:  # The error came through a tensor that was held.
+                found.first_difference = search.first_difference(stretch.tensor, pair.feed.arrays, {})
     except RunTimeout:
         found.notes.append("The search for the cause of the difference took too long.")
     except RunError as error:
@@ -69,10 +73,10 @@ def _excuse_on_cpu(
     if holds.names:
         stretch = holding.first_wrong_stretch(pair, holds, found.wrong, tolerance, allows_noise)
         if stretch is None:
-            for name in found.wrong:
-                found.excuse(name, "a near tie fell the other way, and both sides of it agree")
-                if holding.hides_errors(pair, holds, name):
-                    found.gaps.append(f"{name!r} was compared only before and after a loop or branch with a threshold")
+            _allow_ties(found, pair, holds, want)
+        if found.wrong and allows_noise and holding.agrees_up_to_rounding(pair, holds, found.wrong, tolerance):
+            _allow_amplified(found, got, want)
+        if found.passed:
             return None
     if not allows_noise:
         return stretch
@@ -84,6 +88,24 @@ def _excuse_on_cpu(
         found.excuse(name, "the model amplifies rounding, and agrees node by node")
         found.gaps.append(unreproducible(name, "it was compared only node by node"))
     return stretch
+
+
+def _allow_ties(found: Assessment, pair: Pair, holds: Holds, want: Arrays) -> None:
+    """Excuse the outputs, which agree once the decisions are held."""
+    for error in [error for error in found.errors if not error.passed]:
+        name = error.name
+        if thresholds.changes_too_many(pair.typed.tensors[name], error.outside, want[name].size):
+            continue
+        found.excuse(name, "a near tie fell the other way, and both sides of it agree")
+        if holding.hides_errors(pair, holds, name):
+            found.gaps.append(f"{name!r} was compared only before and after a loop or branch with a threshold")
+
+
+def _allow_amplified(found: Assessment, got: Arrays, want: Arrays) -> None:
+    for name in found.wrong:
+        found.excuse(name, "the model amplifies rounding, and agrees from one threshold to the next")
+        if relative_error(got[name], want[name]) > MOST_NOISE:
+            found.gaps.append(unreproducible(name, "it was compared only from one threshold to the next"))
 
 
 def _excuse_from_outside(

@@ -1,16 +1,26 @@
 """The form of a model in which some readers of chosen tensors read further inputs instead."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from trtready.checks.runnable import Runnable
-from trtready.graph import EXIT, Model, Node, Value
+from trtready.graph import Model, Value
 from trtready.graph.clone import clone_node, copy_facts
-from trtready.graph.edit import Editor
-from trtready.graph.walk import reads, tensors_of, upstream, with_inner
+from trtready.graph.dtypes import Array
+from trtready.graph.edit import Editor, Place
+from trtready.graph.walk import reads, tensors_of, upstream
 
 HELD = "trtready::held/"
 """Comes before a held tensor's name, to name the input that stands in for it."""
+
+
+class Amount(NamedTuple):
+    """How a rounded number or a remainder is made. Unlike a label, it carries its operands' error on."""
+
+    op: str
+    operands: Sequence[str | Array]
+    """Each is a tensor's name, or a constant."""
 
 
 @dataclass(frozen=True)
@@ -20,76 +30,85 @@ class Holds:
     names: Sequence[str]
     for_all: Collection[str]
     """Those that every reader gets. Only decisions get the others, so that what amplifies their error still shows."""
-    decided: Collection[str] = ()
-    """The first tensors after the decisions that all models have."""
-    shared: Collection[str] = ()
-    """All tensors that all models have. Between them, a decision may be written in any operators."""
     quantised: Collection[str] = ()
     """The held tensors that were rounded to a quantisation step."""
     margin: float = 1.0
     """Scales the tolerance of the held tensors."""
+    shared: Collection[str] = ()
+    """The tensors that all models have. Between them, a decision may be written in any operators."""
+    decided: Collection[str] = ()
+    """The first of those after each decision."""
+    amounts: Mapping[str, Amount] = field(default_factory=dict)
 
 
 def held_model(model: Runnable, targets: Sequence[str], holds: Holds) -> Model:
     """Return the part that computes the targets. A target that is held is still the model's own."""
     part = model.part(targets)
     tensors = tensors_of(part)
-    stand_ins = {tensors[name]: copy_facts(tensors[name], Value()) for name in holds.names if name in tensors}
-    for value, stand_in in stand_ins.items():
-        stand_in.name = HELD + value.name
-        part.graph.inputs.append(stand_in)
-        if value.name in holds.for_all:
-            _rewire(value.consumers(), {value: stand_in})
-    _feed_decisions(part, [tensors[name] for name in holds.decided if name in tensors], stand_ins, holds.shared)
-    own = {stand_in: value for value, stand_in in stand_ins.items() if value.name not in holds.for_all}
+    stand_ins = {name: copy_facts(tensors[name], Value()) for name in holds.names if name in tensors}
+    for name, stand_in in stand_ins.items():
+        stand_in.name = HELD + name
+    _decide_on_stand_ins(part, stand_ins, holds)
+    tensors = tensors_of(part)
     with Editor(part) as edit:
-        for node in (node for node in part.graph.nodes if node.op in ("Mod", "TopK")):
-            _pass_on_own_numbers(edit, node, own)
+        for name, stand_in in stand_ins.items():
+            own = tensors[name]
+            edit.reroute(own, stand_in if name in holds.for_all else _with_sign_of(edit, own, stand_in), outputs=False)
     part.graph.prune()
-    part.graph.inputs = [value for value in part.graph.inputs if value.consumers()]
+    part.graph.inputs = [value for value in (*part.graph.inputs, *stand_ins.values()) if value.consumers()]
     return part
 
 
-def _rewire(nodes: Iterable[Node], new: Mapping[Value, Value]) -> None:
-    for node in nodes:
-        if node.op != EXIT:
-            node.set_inputs([value and new.get(value, value) for value in node.inputs])
+def _with_sign_of(edit: Editor, own: Value, stand_in: Value) -> Value:
+    """Hold the elements that rounding took across zero, or a held guard would let them into a root or a division."""
+    place = edit.after(own)
+    agrees = place.add("Equal", place.add("Sign", own), place.add("Sign", stand_in))
+    return place.add_like(own, "Where", agrees, own, stand_in)
 
 
-def _feed_decisions(
-    part: Model, decided: Sequence[Value], stand_ins: Mapping[Value, Value], shared: Collection[str]
-) -> None:
-    """Compute the decisions from the stand-ins. A node on the way, such as a Cast, is copied: others may read it."""
-    makers = {value.node for value in decided if value.node}
-    on_the_way = upstream((value for node in makers for value in reads(node)), shared)
+def _decide_on_stand_ins(part: Model, stand_ins: Mapping[str, Value], holds: Holds) -> None:
+    """Compute each decision in a copy of its nodes, since others may read a Cast on the way or a TopK's values."""
+    graph = part.graph
+    makers = {node for node in graph.nodes if any(value.name in holds.decided for value in node.outputs)}
+    deciding = makers | upstream((value for node in makers for value in reads(node)), holds.shared)
+    own = {value.name: value for value in graph.inputs}
     held = dict(stand_ins)
     with Editor(part) as edit:
-        for node in part.graph.nodes:
-            if node in makers:
-                _rewire(with_inner(node), held)
-            elif node in on_the_way and not held.keys().isdisjoint(reads(node)):
-                twin = clone_node(node, {value: held.get(value, value) for value in reads(node)})
-                edit.after(node.outputs[-1]).nodes.append(twin)
-                for old, new in zip(node.outputs, twin.outputs, strict=True):
-                    held.setdefault(old, new)
+        for node in graph.nodes:
+            own |= {value.name: value for value in node.outputs}
+            if node not in deciding or not any(value.name in held for value in reads(node)):
+                continue
+            twin = clone_node(node, {value: held.get(value.name, value) for value in reads(node)})
+            place = edit.after(node.outputs[-1])
+            place.nodes.append(twin)
+            for old, new in zip(node.outputs, twin.outputs, strict=True):
+                name, new.name = old.name, ""
+                if name in holds.decided:
+                    own[name] = _with_error(place, new, holds.amounts.get(name), own, stand_ins)
+                    edit.replace(old, own[name])
+                else:
+                    held.setdefault(name, new)
 
 
-def _pass_on_own_numbers(edit: Editor, node: Node, own: dict[Value, Value]) -> None:
-    """These decide, and also hand their operand's numbers on. The numbers must keep their error."""
-    stand_in, result = node[0], node.output
-    while step := stand_in.made_by("Cast", "Identity"):
-        stand_in = step[0]
-    if stand_in not in own:
-        return
-    place = edit.after(node.outputs[-1])
-    if node.op == "TopK":
-        numbers = place.add("GatherElements", own[stand_in], node.outputs[1], axis=node.attrs.get("axis", -1))
-        new = place.add_like(result, "CastLike", numbers, result)
+def _with_error(
+    place: Place, result: Value, amount: Amount | None, own: Mapping[str, Value], stand_ins: Mapping[str, Value]
+) -> Value:
+    """Add to a held result the part of its operands' error that is no near tie."""
+    if amount is None or any(isinstance(operand, str) and operand not in own for operand in amount.operands):
+        return result
+
+    def both(operand: str | Array) -> tuple[Value, Value]:
+        """Return an operand's held value and its error."""
+        ours = own[operand] if isinstance(operand, str) else operand
+        theirs = stand_ins.get(operand, ours) if isinstance(operand, str) else ours
+        held = place.add("CastLike", theirs, result)
+        return held, place.add("Sub", place.add("CastLike", ours, result), held)
+
+    held, error = both(amount.operands[0])
+    if amount.op == "Mod":
+        divisor, its_error = both(amount.operands[1])
+        quotient = place.add("Div", place.add("Sub", held, result), divisor)
+        error = place.add("Sub", error, place.add("Mul", quotient, its_error))
     else:
-        error = place.add("CastLike", place.add("Sub", own[stand_in], stand_in), result)
-        new = place.add_like(result, "Add", result, error)
-    for reader in result.consumers():
-        if reader not in place.nodes:
-            reader.set_inputs([new if operand is result else operand for operand in reader.inputs])
-    new.name, result.name = result.name, ""
-    own |= {other: new for other, value in own.items() if value is result}
+        error = place.add("Mul", place.add("Sign", error), place.add("Floor", place.add("Abs", error)))
+    return place.add_like(result, "Add", result, error)

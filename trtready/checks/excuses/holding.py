@@ -12,7 +12,7 @@ import numpy as np
 
 from trtready.checks import tolerance as limits
 from trtready.checks.compare import compare_all, is_float
-from trtready.checks.excuses.held_model import HELD, Holds, held_model
+from trtready.checks.excuses.held_model import HELD, Amount, Holds, held_model
 from trtready.checks.excuses.noise import Noise
 from trtready.checks.excuses.pair import Assessment, Pair
 from trtready.checks.runnable import Runnable
@@ -37,6 +37,7 @@ _DECIDES = _QUANTISES_RESULT | names(
     "ArgMax ArgMin Ceil DynamicQuantizeLinear Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual Mod "
     "NonMaxSuppression NonZero Round Sign TopK com.microsoft::DynamicQuantizeMatMul"
 )
+_GIVES_AMOUNTS = names("Ceil Floor Mod Round")
 
 
 def decides(node: Node) -> bool:
@@ -66,8 +67,20 @@ def at_decisions(pair: Pair, tolerance: Tolerance) -> Holds:
     results = [node.output for node in nodes if node.op in _QUANTISES_RESULT]
     after = _nearest(results, shared, lambda _: True, _same_steps)
     margin = limits.BEFORE_A_DECISION if tolerance.arithmetic == "float32" else 1.0
-    decided = _nearest((value for node in nodes for value in node.outputs), shared, lambda _: True, _computed_from)
-    return Holds([name for name in shared if name in before or name in after], after, decided, shared, after, margin)
+    jumping = (value for node in nodes for value in node.outputs[node.op == "TopK" :])  # Sorted values do not jump.
+    return Holds(
+        [name for name in shared if name in before or name in after],
+        for_all=after,
+        quantised=after,
+        margin=margin,
+        shared=shared,
+        decided=_nearest(jumping, shared, lambda _: True, _computed_from),
+        amounts={node.output.name: _amount(node) for node in nodes if node.op in _GIVES_AMOUNTS},
+    )
+
+
+def _amount(node: Node) -> Amount:
+    return Amount(node.op, [value.tensor.numpy() if value.tensor else value.name for value in node])
 
 
 def hides_errors(pair: Pair, holds: Holds, output: str) -> bool:
@@ -185,6 +198,12 @@ def first_wrong_stretch(
             first = found.wrong[0]
             return Stretch(first, {name: array for name, array in piece.given.items() if name != first})
     return None
+
+
+def agrees_up_to_rounding(pair: Pair, holds: Holds, outputs: Sequence[str], tolerance: Tolerance) -> bool:
+    """Whether the held tensors differ by rounding alone, and the outputs agree once every reader gets them."""
+    whole = replace(holds, for_all=set(holds.names), margin=limits.ROUNDING_ALONE)
+    return first_wrong_stretch(pair, whole, outputs, tolerance, allows_noise=True) is None
 
 
 def _allow_noise(found: Assessment, noise: Noise, got: Arrays, want: Arrays, tolerances: dict[str, Tolerance]) -> None:

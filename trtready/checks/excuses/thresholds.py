@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from trtready.checks import tolerance as limits
 from trtready.checks.compare import compare, is_float
 from trtready.checks.excuses.holding import decides
 from trtready.checks.excuses.noise import Noise, slack_of
@@ -14,7 +15,7 @@ from trtready.checks.tolerance import Tolerance
 from trtready.graph import Node, Value, dtypes
 from trtready.graph.dtypes import Array
 from trtready.graph.operators import MOVERS, names
-from trtready.graph.walk import reach
+from trtready.graph.walk import reach, upstream
 from trtready.inputs import Arrays
 
 _POINTWISE = MOVERS | names(
@@ -23,6 +24,7 @@ _POINTWISE = MOVERS | names(
 """Operators through which a decision reaches an output element by element."""
 _MONOTONE = names("Cast Ceil Floor Greater GreaterOrEqual Less LessOrEqual QuantizeLinear Round Sign")
 _CHOOSERS = names("ArgMax ArgMin TopK")
+_LABELLING = names("ArgMax ArgMin Greater GreaterOrEqual Less LessOrEqual Sign")
 _RESHAPING = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _MOST_NODES, _MOST_DECISIONS, _MOST_CANDIDATES = 64, 4, 16
 
@@ -39,6 +41,18 @@ def last_decisions(value: Value) -> list[Node]:
     nodes = filter(is_one, itertools.islice(reach([value.node], before), _MOST_NODES))
     direct = _chooser(value)
     return [node for node in nodes if node.op != "TopK" or node is direct][:_MOST_DECISIONS]
+
+
+def changes_too_many(value: Value, share: float, size: int) -> bool:
+    """Whether more of a tensor's labels have changed than near ties are likely to change.
+
+    Rounded amounts do not count, nor labels after an earlier decision, where one tie may change any number.
+    """
+    labelling = [node for node in last_decisions(value) if node.op in _LABELLING]
+    if not labelling or any(decides(node) and node not in labelling for node in upstream([value])):
+        return False
+    changed = share * size
+    return bool(changed - limits.TIE_ERRORS * changed**0.5 > limits.TIE_SHARE * size)
 
 
 def _scores(node: Node) -> Value | None:
