@@ -86,6 +86,14 @@ def test_a_decision_on_a_tensor_does_not_hide_its_error_from_other_readers(check
     assert (report.status, report.divergence.node) == ("mismatch", "wrong")
 
 
+def test_an_infinity_that_is_rounded_does_not_spoil_a_near_tie(check):
+    text = """(float[64,64] x) => (float[64,64] y) {
+        s = Softsign(x) g = Greater(s, same) r = Relu(x) l = Log(r) f = Floor(l) m = Max(f, low) y = Where(g, m, x) }"""
+    x = normal(64, 64)
+    report = check(model(text, same=x / (1 + abs(x)), low=np.float32(-3)), inputs={"x": x})
+    assert (report.status, "near tie" in report.comparisons[0].outputs[0].note) == ("prepared", True)
+
+
 def test_an_explanation_that_cannot_be_run_excuses_nothing(check, monkeypatch):
     from trtready.backends.onnxruntime import RunTimeout
 

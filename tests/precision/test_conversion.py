@@ -268,6 +268,21 @@ def test_labels_that_mostly_change_are_no_near_ties(prepare):
     assert (report.status, report.comparisons[-1].outputs[0].outside < 0.02) == ("prepared", True)
 
 
+@pytest.mark.parametrize(
+    ("outputs", "ending"),
+    [
+        ("int64[8, 1] y, float[8, 32] s", "y = ArgMax<axis=1>(s)"),
+        ("float[8, 1, 32] y", "best = ArgMax<axis=1>(s) y = Gather(v, best)"),
+    ],
+)
+def test_a_few_near_ties_do_not_cost_the_half_precision(prepare, outputs, ending):
+    feed = {"x": normal(8, 32)}
+    feed["x"][:2, :2] = 9, 9.001
+    text = f"(float[8, 32] x) => ({outputs}) {{ s = MatMul(x, eye) {ending} }}"
+    report = prepare(support.model(text, eye=np.eye(32, dtype=np.float32), v=W["v"]), feed, build=False)
+    assert (report.precision.half_share, "near tie" in report.comparisons[-1].outputs[0].note) == (1, True)
+
+
 def test_a_guard_that_tips_does_not_cost_the_half_precision(prepare):
     text = """(float[4000, 32] x) => (float[4000, 32] y) {
         h = MatMul(x, w) g = Greater(h, zero) r = Sqrt(h) s = Add(r, one) y = Where(g, s, zero) }"""

@@ -94,7 +94,7 @@ def _allow_ties(found: Assessment, pair: Pair, holds: Holds, want: Arrays) -> No
     """Excuse the outputs, which agree once the decisions are held."""
     for error in [error for error in found.errors if not error.passed]:
         name = error.name
-        if thresholds.changes_too_many(pair.typed.tensors[name], error.outside, want[name].size):
+        if thresholds.changes_too_many(pair, name, error.outside, want[name].size):
             continue
         found.excuse(name, "a near tie fell the other way, and both sides of it agree")
         if holding.hides_errors(pair, holds, name):

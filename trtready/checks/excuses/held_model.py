@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trtready.checks.runnable import Runnable
-from trtready.graph import Model, Value
+from trtready.graph import EXIT, Model, Value
 from trtready.graph.clone import clone_node, copy_facts
 from trtready.graph.dtypes import Array
 from trtready.graph.edit import Editor, Place
@@ -45,18 +45,31 @@ def held_model(model: Runnable, targets: Sequence[str], holds: Holds) -> Model:
     """Return the part that computes the targets. A target that is held is still the model's own."""
     part = model.part(targets)
     tensors = tensors_of(part)
-    stand_ins = {name: copy_facts(tensors[name], Value()) for name in holds.names if name in tensors}
-    for name, stand_in in stand_ins.items():
-        stand_in.name = HELD + name
+    stand_ins = {}
+    for name in holds.names:
+        if (inner := name_inside(model, name, holds.shared)) in tensors:
+            stand_ins[inner] = copy_facts(tensors[inner], Value())
+            stand_ins[inner].name = HELD + name
     _decide_on_stand_ins(part, stand_ins, holds)
     tensors = tensors_of(part)
     with Editor(part) as edit:
-        for name, stand_in in stand_ins.items():
-            own = tensors[name]
+        for name in filter(stand_ins.__contains__, holds.names):
+            own, stand_in = tensors[name], stand_ins[name]
             edit.reroute(own, stand_in if name in holds.for_all else _with_sign_of(edit, own, stand_in), outputs=False)
     part.graph.prune()
     part.graph.inputs = [value for value in (*part.graph.inputs, *stand_ins.values()) if value.consumers()]
     return part
+
+
+def name_inside(model: Runnable, name: str, shared: Collection[str]) -> str:
+    """Return the name under which the model's own nodes read a tensor. An output may be only a Cast of that."""
+    value = model.tensors[name]
+    is_only_returned = all(reader.op == EXIT for reader in value.consumers())
+    while is_only_returned and (cast := value.made_by("Cast")) and cast[0].node and cast[0].name not in shared:
+        value = cast[0]
+        if len(value.consumers()) > 1:
+            return value.name
+    return name
 
 
 def _with_sign_of(edit: Editor, own: Value, stand_in: Value) -> Value:
@@ -111,4 +124,5 @@ def _with_error(
         error = place.add("Sub", error, place.add("Mul", quotient, its_error))
     else:
         error = place.add("Mul", place.add("Sign", error), place.add("Floor", place.add("Abs", error)))
-    return place.add_like(result, "Add", result, error)
+    moved = place.add("Add", result, error)
+    return place.add_like(result, "Where", place.add("IsNaN", moved), result, moved)  # An infinity has no error.

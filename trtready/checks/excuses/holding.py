@@ -12,7 +12,7 @@ import numpy as np
 
 from trtready.checks import tolerance as limits
 from trtready.checks.compare import compare_all, is_float
-from trtready.checks.excuses.held_model import HELD, Amount, Holds, held_model
+from trtready.checks.excuses.held_model import HELD, Amount, Holds, held_model, name_inside
 from trtready.checks.excuses.noise import Noise
 from trtready.checks.excuses.pair import Assessment, Pair
 from trtready.checks.runnable import Runnable
@@ -92,7 +92,7 @@ def hides_errors(pair: Pair, holds: Holds, output: str) -> bool:
 def at_every_tensor(pair: Pair, tolerance: Tolerance) -> Holds:
     decisions, tensors = at_decisions(pair, tolerance), pair.typed.tensors
     chosen = [name for name in _shared(pair) if _is_rounded(tensors[name]) or name in decisions.quantised]
-    return Holds(chosen, set(chosen), quantised=decisions.quantised)
+    return Holds(chosen, set(chosen), quantised=decisions.quantised, shared=decisions.shared)
 
 
 def _shared(pair: Pair) -> dict[str, None]:
@@ -169,7 +169,8 @@ def pieces(pair: Pair, holds: Holds, outputs: Sequence[str], tolerance: Toleranc
     """Yield the held tensors that the outputs depend on, and then the outputs."""
     inner = replace(tolerance, rtol={}, atol={}, margin=tolerance.margin * holds.margin)
     needed = _upstream_names(pair.subject, outputs)
-    holds = replace(holds, names=[name for name in holds.names if name in needed])
+    reached = [name for name in holds.names if name_inside(pair.subject, name, holds.shared) in needed]
+    holds = replace(holds, names=reached)
     held = dict.fromkeys(holds.names)
     for targets in _in_pieces(pair, list(dict.fromkeys([*held, *outputs]))):
         read = {v.name for side in (pair.subject, pair.typed) for v in held_model(side, targets, holds).graph.inputs}

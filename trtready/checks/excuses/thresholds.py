@@ -17,6 +17,7 @@ from trtready.graph.dtypes import Array
 from trtready.graph.operators import MOVERS, names
 from trtready.graph.walk import reach, upstream
 from trtready.inputs import Arrays
+from trtready.profiles.cost import volume
 
 _POINTWISE = MOVERS | names(
     "Abs Add And Cast Clip DequantizeLinear Div Max Min Mul Neg Not Or Relu Resize Sub Where Xor"
@@ -43,14 +44,18 @@ def last_decisions(value: Value) -> list[Node]:
     return [node for node in nodes if node.op != "TopK" or node is direct][:_MOST_DECISIONS]
 
 
-def changes_too_many(value: Value, share: float, size: int) -> bool:
+def changes_too_many(pair: Pair, name: str, share: float, size: int) -> bool:
     """Whether more of a tensor's labels have changed than near ties are likely to change.
 
     Rounded amounts do not count, nor labels after an earlier decision, where one tie may change any number.
     """
+    value = pair.typed.tensors[name]
     labelling = [node for node in last_decisions(value) if node.op in _LABELLING]
     if not labelling or any(decides(node) and node not in labelling for node in upstream([value])):
         return False
+    point = pair.prepared.plan.sizing.point_of(pair.feed.shapes)
+    labels = max(size if node.output.shape is None else volume(node.output.shape, point) for node in labelling)
+    size = min(size, labels)  # One label may fill many elements.
     changed = share * size
     return bool(changed - limits.TIE_ERRORS * changed**0.5 > limits.TIE_SHARE * size)
 
