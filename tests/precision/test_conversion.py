@@ -283,6 +283,15 @@ def test_a_few_near_ties_do_not_cost_the_half_precision(prepare, outputs, ending
     assert (report.precision.half_share, "near tie" in report.comparisons[-1].outputs[0].note) == (1, True)
 
 
+def test_the_search_mends_the_scores_of_the_first_of_two_decisions(prepare):
+    text = """(float[4, 32] x, float[1] z) => (float[4, 32] y) {
+        h = MatMul(x, w) [up] a = Add(h, k) [down] s = Sub(a, z) g = Greater(s, zero) m = Where(g, x, zero)
+        t = MatMul(m, v) g2 = Greater(t, zero) y = Where(g2, x, zero) }"""
+    proto = support.model(text, **W, k=np.float32(2000), zero=np.float32(0))
+    report = prepare(proto, X | {"z": np.float32([2000])}, build=False)
+    assert (report.status, report.precision.half_share, {"up", "down"} <= kept(report).keys()) == ("prepared", 1, True)
+
+
 def test_a_guard_that_tips_does_not_cost_the_half_precision(prepare):
     text = """(float[4000, 32] x) => (float[4000, 32] y) {
         h = MatMul(x, w) g = Greater(h, zero) r = Sqrt(h) s = Add(r, one) y = Where(g, s, zero) }"""

@@ -12,7 +12,7 @@ from trtready.profiles.cost import volume
 from trtready.profiles.sizing import Point
 
 _ELEMENT_COST = 20
-"""Writing one element takes about as long as this many multiply-adds."""
+"""Writing one element, or reading one weight, takes about as long as this many multiply-adds."""
 _FOLLOWERS = MOVERS | READS_ONLY_SHAPES
 _EXACT = MOVERS | names("Abs Cast Clip Max MaxPool Min Neg ReduceMax ReduceMin Relu Where")
 _EXACT_ROUNDINGS, _PRODUCT_ROUNDINGS = 0.05, 3
@@ -40,9 +40,11 @@ def units_of(groups: Sequence[list[Node]], kept: Reasons, point: Point) -> dict[
 
 
 def _unit(group: list[Node], point: Point) -> Unit:
+    weights = sum(value.tensor.size for node in group for value in node if value.tensor)
+    elements = weights + sum(volume(node.output.shape or (), point) for node in group)
     return Unit(
         kind=tuple((node.op, *(value.tensor.shape for value in node if value.tensor)) for node in group),
-        worth=1 + sum(work_of(node, point) + _ELEMENT_COST * volume(node.output.shape or (), point) for node in group),
+        worth=1 + sum(work_of(node, point) for node in group) + _ELEMENT_COST * elements,
         roundings=sum(map(_roundings, group)),
         is_costly=any(map(benefits_from_half, group)),
     )

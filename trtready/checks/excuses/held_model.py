@@ -63,7 +63,8 @@ def held_model(model: Runnable, targets: Sequence[str], holds: Holds) -> Model:
 
 def name_inside(model: Runnable, name: str, shared: Collection[str]) -> str:
     """Return the name under which the model's own nodes read a tensor. An output may be only a Cast of that."""
-    value = model.tensors[name]
+    if (value := model.tensors.get(name)) is None:  # The model is only a part.
+        return name
     is_only_returned = all(reader.op == EXIT for reader in value.consumers())
     while is_only_returned and (cast := value.made_by("Cast")) and cast[0].node and cast[0].name not in shared:
         value = cast[0]
