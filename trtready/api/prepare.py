@@ -99,7 +99,7 @@ def run_prepare(
         given = [*given_paths(options), *map(Path, filter(None, [options.surgery]))]
         check_folder(folder, [*files, *given], source.path, chosen=options.output is not None)
         staging = stack.enter_context(staging_for(folder))
-        workers = workers or stack.enter_context(Workers(target, options))
+        workers = workers or stack.enter_context(Workers(target, options, sum(file.stat().st_size for file in files)))
         if not options.cache:
             workers.start()
         context = _context(source, options, workers, staging, listener)

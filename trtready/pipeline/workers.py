@@ -22,8 +22,8 @@ RUN_SECONDS = 600
 
 
 class Workers:
-    def __init__(self, target: Product, options: Options) -> None:
-        self.target, self._options = target, options
+    def __init__(self, target: Product, options: Options, model_bytes: int = 0) -> None:
+        self.target, self._options, self._model_bytes = target, options, model_bytes
         self._children = ExitStack()
         self._digests: dict[tuple[Path, Version], Future[str]] = {}
         self.card = self._children.enter_context(CardHost(target, options.device, self._end_builder))
@@ -69,7 +69,8 @@ class Workers:
         from trtready.backends.tensorrt.builder import EngineBuilder
 
         options = dataclasses.replace(self._options, timeout=self._options.timeout or BUILD_SECONDS)
-        return self._children.enter_context(EngineBuilder(self.target, options, make_room=self.card.close))
+        builder = EngineBuilder(self.target, options, make_room=self.card.close, model_bytes=self._model_bytes)
+        return self._children.enter_context(builder)
 
     @cached_property
     def runtime(self) -> "Runtime":

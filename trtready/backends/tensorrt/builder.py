@@ -1,5 +1,6 @@
 """NVIDIA's parser and builder, in a child process that is started early and replaced when it dies."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,9 @@ from trtready.report.findings import Profile
 
 __all__ = ["Built", "EngineBuilder", "Fault", "Parsed", "Port", "Progress", "Unreadable"]
 
+_LARGE_MODEL = 200 << 20
+"""The builder copies the weights several times. Past this many bytes, huge pages make that faster; below, slower."""
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -48,7 +52,12 @@ class EngineBuilder(Closable):
     """
 
     def __init__(
-        self, target: Product, options: Options, gpu: Gpu | None = None, make_room: Callable[[], None] = lambda: None
+        self,
+        target: Product,
+        options: Options,
+        gpu: Gpu | None = None,
+        make_room: Callable[[], None] = lambda: None,
+        model_bytes: int = 0,
     ) -> None:
         """`gpu` is the card that `machine.probe` found. It may be set later, before `build`.
 
@@ -62,8 +71,11 @@ class EngineBuilder(Closable):
         self._model: Path | None = None
         self._lines: list[str] = []
         self._version = ""
+        environment = on_device(options.device)
+        if model_bytes > _LARGE_MODEL:
+            environment["GLIBC_TUNABLES"] = os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         preload = (build_child.__name__, MODULES[target])
-        self._service = Service(options.timeout, self._hear, on_device(options.device), preload, self._set_up)
+        self._service = Service(options.timeout, self._hear, environment, preload, self._set_up)
 
     @property
     def version(self) -> str:
