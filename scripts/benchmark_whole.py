@@ -23,6 +23,8 @@ from trtready.graph.load import load
 
 ENDS = ("min", "opt", "max")
 SLACK_MIB = 300
+ROUNDS = 2
+"""The peers table gives each tool's best time, and trtready's most memory."""
 BARE_BUILD = """import json, sys, tensorrt_rtx as trt
 logger = trt.Logger(trt.Logger.ERROR)
 builder = trt.Builder(logger)
@@ -107,26 +109,36 @@ def allowed_mib(model: Path, report: dict) -> float:
     return weights_mib(model) + 2 * largest / 2**20 + SLACK_MIB
 
 
+def one_round(model: Path, timeout: float) -> tuple[Cost | None, dict, float | None, float | None]:
+    """Return trtready's cost and report, and the seconds of Polygraphy and of the bare builder."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        ours, report = prepare(model, folder / "out", timeout)
+        if not ours or not report["engine"]:
+            return None, report, None, None
+        theirs = polygraphy_job(model, report["profiles"], folder, timeout)
+        build = [sys.executable, "-c", BARE_BUILD, model, json.dumps(report["profiles"]), folder / "bare.engine"]
+        bare = measure(build, timeout) if theirs else None
+    return ours, report, theirs, bare and bare.seconds
+
+
 def peers_table(models: list[Path], timeout: float) -> None:
     head = ["Model", "trtready", "Polygraphy", "Speed-up", "Bare build", "Times that", "MiB", "MiB allowed"]
     row(*head, head=True)
     speedups = []
     for model in models:
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            ours, report = prepare(model, folder / "out", timeout)
-            if not ours or not report["engine"]:
-                row(model.parent.name, "no engine")
-                continue
-            theirs = polygraphy_job(model, report["profiles"], folder, timeout)
-            build = [sys.executable, "-c", BARE_BUILD, model, json.dumps(report["profiles"]), folder / "bare.engine"]
-            bare = measure(build, timeout) if theirs else None
+        costs, (report, *_), *others = zip(*(one_round(model, timeout) for _ in range(ROUNDS)), strict=True)
+        if not all(costs):
+            row(model.parent.name, "no engine")
+            continue
+        ours = Cost(min(cost.seconds for cost in costs), max(cost.mib for cost in costs))
+        theirs, bare = (min(filter(None, times), default=None) for times in others)
         speedups += [theirs / ours.seconds] if theirs else []
         row(
             model.parent.name,
             f"{ours.seconds:.1f}",
             *((f"{theirs:.1f}", f"{speedups[-1]:.1f}x") if theirs else ("no result", "")),
-            *((f"{bare.seconds:.1f}", f"{ours.seconds / bare.seconds:.2f}") if bare else ("", "")),
+            *((f"{bare:.1f}", f"{ours.seconds / bare:.2f}") if bare else ("", "")),
             f"{ours.mib:,.0f}",
             f"{allowed_mib(model, report):,.0f}",
         )
