@@ -12,11 +12,13 @@ from tests.support import normal
 from trtready.api.prepare import run_prepare
 from trtready.backends.onnxruntime import RunTimeout
 from trtready.checks.compare import cosine
+from trtready.checks.excuses import holding
 from trtready.checks.variants import in_float32
 from trtready.graph import dtypes
 from trtready.graph.dtypes import HALVES
 from trtready.graph.naming import assign_names
 from trtready.graph.save import serialise
+from trtready.graph.walk import upstream
 from trtready.options import Options
 from trtready.precision import reals
 from trtready.precision.retype import retyped
@@ -290,6 +292,22 @@ def test_the_search_mends_the_scores_of_the_first_of_two_decisions(prepare):
     proto = support.model(text, **W, k=np.float32(2000), zero=np.float32(0))
     report = prepare(proto, X | {"z": np.float32([2000])}, build=False)
     assert (report.status, report.precision.half_share, {"up", "down"} <= kept(report).keys()) == ("prepared", 1, True)
+
+
+def test_no_held_output_is_computed_from_its_own_stand_in(prepare, monkeypatch):
+    real, circular = holding.Piece.holding, []
+
+    def watched(piece, model):
+        part = real(piece, model)
+        for name, value in zip(part.model.output_names, part.model.graph.outputs, strict=True):
+            circular.append(any(operand.name == holding.HELD + name for node in upstream([value]) for operand in node))
+        return part
+
+    monkeypatch.setattr(holding.Piece, "holding", watched)
+    text = """(float[4000, 32] x) => (float[4000, 32] y, float[4000, 32] r) {
+        h = MatMul(x, w) r = Sign(h) g = Greater(r, zero) y = Where(g, h, x) }"""
+    assert prepare(support.model(text, w=W["w"], zero=np.float32(0)), build=False).status == "prepared"
+    assert circular and not any(circular)
 
 
 def test_a_guard_that_tips_does_not_cost_the_half_precision(prepare):

@@ -47,7 +47,7 @@ def held_model(model: Runnable, targets: Sequence[str], holds: Holds) -> Model:
     tensors = tensors_of(part)
     stand_ins = {}
     for name in holds.names:
-        if (inner := name_inside(model, name, holds.shared)) in tensors:
+        if (inner := name_inside(model, name, holds)) in tensors:
             stand_ins[inner] = copy_facts(tensors[inner], Value())
             stand_ins[inner].name = HELD + name
     _decide_on_stand_ins(part, stand_ins, holds)
@@ -61,12 +61,14 @@ def held_model(model: Runnable, targets: Sequence[str], holds: Holds) -> Model:
     return part
 
 
-def name_inside(model: Runnable, name: str, shared: Collection[str]) -> str:
+def name_inside(model: Runnable, name: str, holds: Holds) -> str:
     """Return the name under which the model's own nodes read a tensor. An output may be only a Cast of that."""
     if (value := model.tensors.get(name)) is None:  # The model is only a part.
         return name
+    if name in holds.decided:  # Its Cast counts as part of the decision, and must not read its own stand-in.
+        return name
     is_only_returned = all(reader.op == EXIT for reader in value.consumers())
-    while is_only_returned and (cast := value.made_by("Cast")) and cast[0].node and cast[0].name not in shared:
+    while is_only_returned and (cast := value.made_by("Cast")) and cast[0].node and cast[0].name not in holds.shared:
         value = cast[0]
         if len(value.consumers()) > 1:
             return value.name

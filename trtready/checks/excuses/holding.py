@@ -169,7 +169,7 @@ def pieces(pair: Pair, holds: Holds, outputs: Sequence[str], tolerance: Toleranc
     """Yield the held tensors that the outputs depend on, and then the outputs."""
     inner = replace(tolerance, rtol={}, atol={}, margin=tolerance.margin * holds.margin)
     needed = _upstream_names(pair.subject, outputs)
-    reached = [name for name in holds.names if name_inside(pair.subject, name, holds.shared) in needed]
+    reached = [name for name in holds.names if name_inside(pair.subject, name, holds) in needed]
     holds = replace(holds, names=reached)
     held = dict.fromkeys(holds.names)
     for targets in _in_pieces(pair, list(dict.fromkeys([*held, *outputs]))):
