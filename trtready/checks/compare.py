@@ -14,6 +14,7 @@ from trtready.report.findings import OutputError
 _AT_ONCE = 1 << 16
 """Work that needs several copies is done in pieces of about this many elements."""
 _SPARSE = 0.1
+"""Below this share of differing elements, patching the widened reference beats widening both."""
 
 
 def is_float(array: Array) -> bool:

@@ -21,6 +21,7 @@ _FLOAT16_PART = 0.5
 """How much of the limit float16 alone may take."""
 _FLOAT16_SAMPLES, _RANKING_SAMPLES = 4, 2
 _LITTLE_COST = 0.04
+"""The most that units may cost together, to be returned with no ranking."""
 _SEARCH_WORK = 5 * 10**11
 """In multiply-adds: about 15 s. Counting work and not time gives the same model on every machine."""
 _FEWEST_TRIALS, _MOST_TRIALS = 16, 24

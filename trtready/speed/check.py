@@ -20,6 +20,7 @@ from trtready.outcome import Outcome
 from trtready.rewrite.prepared import Prepared
 
 _SMALL_SIZES = 16
+"""Made-up inputs are small if they take at most this many times the work of the battery's first."""
 
 
 def check_speedups(setup: CheckSetup, faster: Prepared) -> Outcome[CheckSetup]:

@@ -91,7 +91,7 @@ def hides_errors(pair: Pair, holds: Holds, output: str) -> bool:
 
 def at_every_tensor(pair: Pair, tolerance: Tolerance) -> Holds:
     decisions, tensors = at_decisions(pair, tolerance), pair.typed.tensors
-    chosen = [name for name in _shared(pair) if _is_rounded(tensors[name]) or name in decisions.quantised]
+    chosen = [name for name in decisions.shared if _is_rounded(tensors[name]) or name in decisions.quantised]
     return Holds(chosen, set(chosen), quantised=decisions.quantised, shared=decisions.shared)
 
 
